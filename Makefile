@@ -1,0 +1,55 @@
+# Each target installs what it needs into $(VENV). To use an environment of your own: make test VENV=/path/to/it
+PYTHON ?= python3
+VENV ?= .venv
+# The torch that development and the published figures use. The package itself accepts older ones.
+TORCH ?= torch==2.13.0
+BIN := $(abspath $(VENV))/bin
+PYTEST := "$(BIN)/python" -m pytest
+
+.PHONY: demo test lint bench soak test-deepspeed test-pretrained test-oldest packages screenshot
+
+$(VENV)/.nanguard-base:
+	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -c "import torch" 2>/dev/null || "$(BIN)/python" -m pip install --quiet "$(TORCH)"
+	touch $@
+
+$(VENV)/.nanguard-with-%: pyproject.toml $(VENV)/.nanguard-base
+	"$(BIN)/python" -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+demo: $(VENV)/.nanguard-with-demo
+	"$(BIN)/python" examples/demo.py
+
+test: $(VENV)/.nanguard-with-test
+	$(PYTEST) --numprocesses 2 --dist worksteal
+
+lint: $(VENV)/.nanguard-with-lint
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+bench: $(VENV)/.nanguard-with-test
+	"$(BIN)/python" -m benchmarks $(ONLY)
+
+soak: $(VENV)/.nanguard-with-test
+	"$(BIN)/python" -m benchmarks.soak
+
+test-deepspeed: $(VENV)/.nanguard-with-test $(VENV)/.nanguard-with-deepspeed
+	PATH="$(BIN):$$PATH" $(PYTEST) -m slow tests/distributed/test_deepspeed.py
+
+test-pretrained: $(VENV)/.nanguard-with-test
+	$(PYTEST) -m slow tests/test_pretrained.py
+
+packages: $(VENV)/.nanguard-with-test
+	$(PYTEST) -m slow tests/test_packages.py
+
+screenshot: $(VENV)/.nanguard-with-demo $(VENV)/.nanguard-with-screenshot
+	"$(BIN)/python" docs/screenshot.py
+
+# The oldest supported versions. An environment that already has that torch saves the download: OLDEST=/path/to/it
+OLDEST ?= .venv-oldest
+test-oldest:
+	test -x "$(OLDEST)/bin/python" || $(PYTHON) -m venv "$(OLDEST)"
+	"$(OLDEST)/bin/python" -m pip install --quiet --editable ".[test]" \
+		"torch==2.4.*" "lightning==2.4.0" "pytorch-lightning==2.4.0" "transformers<5"
+	"$(OLDEST)/bin/python" -m pytest --numprocesses 2 --dist worksteal

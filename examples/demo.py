@@ -1,0 +1,75 @@
+"""Train on scikit-learn's digits with a mistake that the data itself sets off, without the guard and with it.
+
+The model scales each 4 by 4 patch by its own maximum. A few of the 1,797 images have an empty patch, which gives 0/0.
+"""
+
+import logging
+import shlex
+import sys
+import warnings
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.loggers import TensorBoardLogger
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_nanguard import NaNGuard
+
+
+class PatchContrast(nn.Module):
+    def forward(self, images):
+        patches = images.unfold(1, 4, 4).unfold(2, 4, 4).flatten(3)
+        return patches / patches.amax(dim=3, keepdim=True)
+
+
+class Classifier(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.contrast = PatchContrast()
+        self.layers = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
+
+    def forward(self, images):
+        return self.layers(self.contrast(images).flatten(1))
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self(batch[0]), batch[1])
+        self.log("train_loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=2e-3)
+
+
+def train(name, callbacks):
+    """Return the accuracy on 360 held-out images."""
+    torch.manual_seed(0)
+    digits = load_digits()
+    order = torch.randperm(len(digits.target))
+    images, labels = torch.tensor(digits.images, dtype=torch.float32)[order], torch.tensor(digits.target)[order]
+    model = Classifier()
+    trainer = L.Trainer(
+        callbacks=callbacks,
+        max_epochs=10,
+        devices=1,
+        logger=TensorBoardLogger("lightning_logs", name=name, default_hp_metric=False),
+        log_every_n_steps=10,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=sys.stdout.isatty(),
+    )
+    trainer.fit(model, DataLoader(TensorDataset(images[360:], labels[360:]), batch_size=16, shuffle=True))
+    with torch.no_grad():
+        return (model(images[:360]).argmax(1) == labels[:360]).float().mean().item()
+
+
+if __name__ == "__main__":
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    plain, guarded = train("plain", []), train("guarded", [NaNGuard()])
+    print(f"\nAccuracy without the guard: {plain:.1%}\nAccuracy with the guard:    {guarded:.1%}")
+    print(
+        f"\nTo see the alerts in TensorBoard:\n  {shlex.quote(sys.executable)} -m tensorboard.main --logdir lightning_logs"
+    )

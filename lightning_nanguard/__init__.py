@@ -1,0 +1,37 @@
+"""Catch NaN and Inf in PyTorch training, undo the step, and name the op that caused it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_nanguard.callback import NaNGuard
+    from lightning_nanguard.diagnosis.sandbox import is_replaying
+    from lightning_nanguard.incident import Culprit, Incident, NonFiniteError
+    from lightning_nanguard.loop import LoopGuard
+    from lightning_nanguard.offline import diagnose, replay
+
+__version__ = "0.1.0"
+__all__ = ["Culprit", "Incident", "LoopGuard", "NaNGuard", "NonFiniteError", "diagnose", "is_replaying", "replay"]
+
+# Every Trainer() imports this package for its entry point, so names load on first use.
+_MODULES = {
+    "Culprit": "incident",
+    "Incident": "incident",
+    "LoopGuard": "loop",
+    "NaNGuard": "callback",
+    "NonFiniteError": "incident",
+    "diagnose": "offline",
+    "is_replaying": "diagnosis.sandbox",
+    "replay": "offline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,115 @@
+"""Private torch names."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
+
+without_dispatch_modes = _disable_current_modes
+foreach_norm = torch._foreach_norm
+foreach_copy = torch._foreach_copy_
+
+WRAPPED_CHILDREN = frozenset(
+    {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_original_module"}
+)
+COLLECTIVE_NAMESPACES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_dtensor"})
+
+
+def group_by_device_and_dtype(tensors: list[Tensor]) -> Iterator[tuple[torch.dtype, list[Tensor], list[int]]]:
+    if tensors:
+        groups: Any = torch._C._group_tensors_by_device_and_dtype([tensors], True)  # type: ignore[list-item]
+        for (_, dtype), ((group,), indices) in groups.items():
+            yield dtype, group, indices
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the module's own live table of buffers."""
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Return the stored values without coalescing, which would copy them."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def is_dtensor_type(kind: type) -> bool:
+    return kind.__name__ == "DTensor"  # importing the class takes most of a second
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if is_dtensor_type(type(tensor)) else tensor  # type: ignore[attr-defined]
+
+
+def is_flattened_by_fsdp(parameter: Tensor) -> bool:
+    return getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False)
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    """Return a GradScaler's scale without a read-back; ``None`` before its first use."""
+    return scaler._scale
+
+
+def unscales_in_step(optimizer: object) -> bool:
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def next_node_number() -> int:
+    """Return the sequence number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node() -> tuple[str, int] | None:
+    """Return the name and sequence number of the autograd node that is running, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (node.name().rpartition("::")[2], node._sequence_nr())
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def written_arguments(op: Any) -> frozenset[str]:
+    """Return the names of the arguments that an op writes to."""
+    names = {arg.name for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write}
+    if "batch_norm" in op.__name__ and "backward" not in op.__name__:
+        names |= {"running_mean", "running_var"}  # written without being declared
+    return frozenset(names)
+
+
+def is_operator(op: object) -> bool:
+    """Tell an ordinary op from a higher-order one such as ``torch.cond``."""
+    return isinstance(op, torch._ops.OpOverload)
+
+
+def force_eager() -> AbstractContextManager[Any]:
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
+
+
+def is_compiled(modules: Sequence[nn.Module]) -> bool:
+    return any(
+        "_orig_mod" in module._modules
+        or module._compiled_call_impl is not None
+        or getattr(module, "_compiler_ctx", None) is not None
+        or any(hasattr(getattr(module, name, None), "_torchdynamo_orig_callable") for name in _STEP_METHODS)
+        for module in modules
+    )
+
+
+_STEP_METHODS = ("forward", "training_step")

@@ -1,0 +1,248 @@
+"""The Lightning callback."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import lightning.pytorch as pl
+import pytorch_lightning
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_nanguard._compat import lightning as compat
+from lightning_nanguard.checks.state import StateCheck
+from lightning_nanguard.engine import Engine
+from lightning_nanguard.incident import Incident, NonFiniteError
+from lightning_nanguard.ledger import Ledger
+from lightning_nanguard.model import ModelIndex
+from lightning_nanguard.options import Action, Options
+from lightning_nanguard.recovery.learning_rates import RateFactor
+from lightning_nanguard.reporting.files import Folder
+from lightning_nanguard.reporting.loggers import sink_for
+from lightning_nanguard.reporting.reporter import Reporter
+from lightning_nanguard.trainer import spawn
+from lightning_nanguard.trainer.driver import Driver
+from lightning_nanguard.trainer.metrics import MetricWatch
+from lightning_nanguard.trainer.strategies import driver_for
+
+if TYPE_CHECKING:
+    _Callback = pl.Callback
+else:
+
+    class _Callback(pl.Callback, pytorch_lightning.Callback):
+        """A callback under both of Lightning's import names."""
+
+
+class NaNGuard(_Callback):
+    """Check each step for NaN and Inf, drop or roll back a bad one, and name its cause.
+
+    Args:
+        action: What to do on a bad step. ``"auto"`` skips it, rolls back when skipping can't help, and raises when
+            that fails too. ``"skip"`` only skips, ``"rollback"`` always rolls back, ``"stop"`` ends the fit,
+            ``"raise"`` raises ``NonFiniteError``, and ``"warn"`` only reports.
+        patience: Under ``"auto"``, the bad steps in a row that trigger a rollback. Steps with NaN or Inf in their
+            batch don't count.
+        max_consecutive_skips: The dropped steps in a row, of any cause, at which the guard raises.
+        max_rollbacks: The rollbacks allowed until the run gets ``snapshot_every`` steps past its furthest failure.
+        rollback_lr_factor: Multiplies the learning rates from each rollback on.
+        snapshot_every: Take a snapshot before the first update and whenever ``global_step`` is a multiple of this.
+        snapshot_memory_gb: Host memory for snapshots, per node. By default a quarter of what is available.
+        spikes: Also treat a finite spike of the loss or the gradient norm as a bad step.
+        diagnose: Whether to replay a bad step to find the culprit. ``"auto"`` does unless the model is sharded.
+        save_bundles: Save a reproduction of each distinct culprit. It holds training data.
+        dirpath: The path or fsspec URL for incident files. By default ``nanguard/`` in the run's log folder.
+
+    Raises:
+        ValueError: If an argument is not one of its valid choices.
+
+    Example::
+
+        trainer = Trainer(callbacks=[NaNGuard()])
+    """
+
+    def __init__(
+        self,
+        *,
+        action: Action = "auto",
+        patience: int = 5,
+        max_consecutive_skips: int = 100,
+        max_rollbacks: int = 3,
+        rollback_lr_factor: float = 1.0,
+        snapshot_every: int = 100,
+        snapshot_memory_gb: float | None = None,
+        spikes: bool = False,
+        diagnose: bool | Literal["auto"] = "auto",
+        save_bundles: bool = True,
+        dirpath: str | Path | None = None,
+    ) -> None:
+        self._options = Options(
+            action=action,
+            patience=patience,
+            max_consecutive_skips=max_consecutive_skips,
+            max_rollbacks=max_rollbacks,
+            rollback_lr_factor=rollback_lr_factor,
+            snapshot_every=snapshot_every,
+            snapshot_memory_gb=snapshot_memory_gb,
+            spikes=spikes,
+            diagnose=diagnose,
+            save_bundles=save_bundles,
+            dirpath=dirpath,
+        )
+        self._ledger = Ledger()
+        self._driver: Driver | None = None
+        self._metrics: MetricWatch | None = None
+        self._left_poisoned: Incident | None = None
+        self._spawned_from: int | None = None
+        spawn.address_of(self._ledger)
+
+    @property
+    def incidents(self) -> Sequence[Incident]:
+        """One for each bad step, oldest first. Beyond 256, old repeats make room."""
+        return list(self._ledger.incidents)
+
+    def on_incident(self, incident: Incident) -> None:
+        """Override this to act on each incident. It is called on every rank, after the recovery."""
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return "NaNGuard"
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return self._ledger.state_dict()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._driver is None:  # in the middle of a fit it is the Tuner, returning to its own checkpoint
+            self._ledger.load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_driver": None, "_metrics": None, "_spawned_from": spawn.address_of(self._ledger)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        spawn.address_of(self._ledger)
+
+    @override
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if sum(callback.state_key == "NaNGuard" for callback in compat.callbacks(trainer)) > 1:
+            raise ValueError("The Trainer has more than one NaNGuard. Keep one, also counting configure_callbacks.")
+        if stage == "fit":
+            self._finish()
+            self._ledger.rate_factor = RateFactor()  # the optimizers will be new
+
+    @override
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._finish()
+        self._left_poisoned = None
+        driver = driver_for(trainer)
+        if driver is None:
+            return
+        run = driver.run_type(trainer)
+        default_folder = run.default_folder()  # a collective, so every rank asks
+        sinks = [sink_for(logger) for logger in trainer.loggers]
+        folder = Folder(self._options.dirpath or default_folder)
+        reporter = Reporter(folder, sinks, partial(compat.logger_step, trainer), run.ranks.rank)
+        engine = Engine(self._options, run, self._ledger, reporter, self._on_incident)
+        self._metrics = MetricWatch(trainer, engine)
+        self._driver = driver(run, engine, lambda: self in compat.callbacks(trainer))
+        self._driver.install()
+        spawn.send_home(trainer, self._ledger, self._spawned_from)
+
+    @override
+    def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._driver:
+            self._driver.on_batch_start()
+
+    @override
+    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
+        if self._driver:
+            self._driver.on_loss(loss)
+
+    @override
+    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._driver:
+            self._driver.on_gradients()
+
+    @override
+    def on_before_optimizer_step(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
+    ) -> None:
+        if self._driver:
+            self._driver.before_update(optimizer)
+
+    @override
+    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._driver and self._metrics:
+            self._driver.on_batch_end()
+            if not self._driver.engine.window:
+                self._metrics.after_step()
+
+    @override
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._driver:
+            self._driver.verify()
+
+    @override
+    def on_validation_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, *args: Any, **kw: Any) -> None:
+        if self._metrics:
+            self._metrics.on_validation_output(outputs)
+
+    @override
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._metrics:
+            self._metrics.after_validation()
+
+    @override
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._metrics:
+            self._metrics.after_epoch()
+
+    @override
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # Before on_train_end, in which averaging callbacks overwrite the weights.
+        if self._driver and self._driver.run.upcoming is None:
+            self._driver.settle()
+            self._driver.verify()
+
+    @override
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._driver and self._metrics:
+            self._driver.settle()
+            self._driver.verify()
+            self._metrics.after_epoch()
+
+    @override
+    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+        """Keep poison out of a checkpoint that is saved by hand after the guard gave up."""
+        if self._left_poisoned is not None and StateCheck(ModelIndex(pl_module)).find(trainer.optimizers):
+            raise NonFiniteError(self._left_poisoned)
+
+    @override
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, NonFiniteError):
+            self._left_poisoned = exception.incident
+        self._finish(is_interrupted=True)
+
+    @override
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._finish()
+
+    @override
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._finish()
+
+    def _finish(self, is_interrupted: bool = False) -> None:
+        driver, self._driver, self._metrics = self._driver, None, None
+        if driver is not None:
+            driver.interrupt() if is_interrupted else driver.uninstall()
+            driver.engine.reporter.summary(self._ledger)
+
+    def _on_incident(self, incident: Incident) -> None:
+        if self._metrics:
+            self._metrics.publish()
+        self.on_incident(incident)

@@ -1,0 +1,1 @@
+"""Is this step, or this state, bad? The hot path."""

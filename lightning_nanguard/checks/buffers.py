@@ -1,0 +1,117 @@
+"""A copy of the buffers from before a step, to see what the step did to them and to take that back."""
+
+import math
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from lightning_nanguard._compat.torch import buffers_of, foreach_copy, group_by_device_and_dtype, local_shard
+from lightning_nanguard.model import ModelIndex
+from lightning_nanguard.tensors import can_be_nonfinite, comparable, nonfinite_kind
+
+
+class SavedBuffers:
+    """Copies on the buffers' own devices, in memory that is reused from step to step."""
+
+    def __init__(self, model: ModelIndex) -> None:
+        self.model = model
+        self._slots: list[tuple[nn.Module, str, Tensor | None]] = []
+        self._layout: list[object] = []
+        self._copies: dict[int, Tensor] = {}
+        self._groups: list[tuple[list[Tensor], list[int]]] = []
+
+    def capture(self) -> None:
+        self._slots = self.model.buffer_slots()
+        if not self._slots and not self._layout:
+            return
+        live = [local_shard(buffer) if _is_dense(buffer) else None for _, _, buffer in self._slots]  # type: ignore[arg-type]
+        layout: list[object] = [
+            None if buffer is None else (buffer.shape, buffer.dtype, buffer.device) for buffer in live
+        ]
+        with torch.no_grad():
+            if layout == self._layout:
+                for copies, indices in self._groups:
+                    foreach_copy(copies, [live[i] for i in indices])  # type: ignore[misc]
+                return
+            self._layout = layout
+            self._copies = {i: buffer.clone() for i, buffer in enumerate(live) if buffer is not None}
+        slots = list(self._copies)
+        self._groups = [
+            (copies, [slots[i] for i in indices])
+            for _, copies, indices in group_by_device_and_dtype(list(self._copies.values()))
+        ]
+
+    def restore(self) -> None:
+        known = {(id(module), key) for module, key, _ in self._slots}
+        for module, key, buffer in self.model.buffer_slots():
+            if (id(module), key) not in known and buffer is not None and nonfinite_kind(buffer) == "NaN":
+                del buffers_of(module)[key]
+        for i, (module, key, buffer) in enumerate(self._slots):
+            buffers_of(module)[key] = buffer
+            if buffer is not None and i in self._copies:
+                overwrite(local_shard(buffer), self._copies[i])
+
+    def values(self) -> dict[str, Tensor]:
+        return {self.model.path(*self._slots[i][:2]): copy for i, copy in self._copies.items()}
+
+    def spoiled(self) -> list[str]:
+        """Name the buffers that have become non-finite since the capture."""
+        before = self.values()
+        return [name for name, buffer in self.model.buffers().items() if _got_worse(before.get(name), buffer)]
+
+
+class BufferCheck:
+    """Reads the buffers' norms, and looks closer only when they change between finite, Inf and NaN."""
+
+    def __init__(self, saved: SavedBuffers, placeholders: Collection[str]) -> None:
+        self.saved = saved
+        self.placeholders = placeholders
+        self.healed: list[str] = []
+        """Spoiled in the open window, and restored before its end for a checkpoint or a validation."""
+        self._usual: list[int] = []
+
+    def tensors(self) -> list[Tensor]:
+        slots = self.saved.model.buffer_slots()
+        return [buffer for _, _, buffer in slots if buffer is not None and can_be_nonfinite(buffer)]
+
+    def judge(self, norms: list[float]) -> tuple[list[str], list[str]]:
+        """Return the buffers that this window spoiled, and those that were NaN before it."""
+        healed, self.healed = self.healed, []
+        pattern = [] if math.isfinite(sum(norms)) else [math.isinf(norm) + 2 * math.isnan(norm) for norm in norms]
+        if not pattern or pattern == self._usual:
+            self._usual = pattern
+            return healed, []
+        spoiled = self.saved.spoiled()
+        stale = [
+            name
+            for name, buffer in self.saved.values().items()
+            if name not in self.placeholders and nonfinite_kind(buffer) == "NaN"
+        ]
+        if not spoiled and not stale:
+            self._usual = pattern
+        return healed + spoiled, stale
+
+
+def overwrite(target: Tensor, source: Tensor) -> None:
+    """Write without bumping the version counter, since a graph that is still alive may hold ``target``."""
+    if (target.shape, target.dtype) != (source.shape, source.dtype):
+        target.data = source.to(target.device, copy=True)
+    elif 0 not in target.stride() or target.is_contiguous():  # an expanded tensor can't be written to
+        with torch.inference_mode(target.is_inference()):
+            target.data.copy_(source, non_blocking=True)
+
+
+def _is_dense(buffer: Tensor | None) -> bool:
+    return buffer is not None and buffer.layout == torch.strided and not torch.nn.parameter.is_lazy(buffer)
+
+
+def _got_worse(before: Tensor | None, after: Tensor) -> bool:
+    kind = nonfinite_kind(after)
+    if kind is None:
+        return False
+    if before is None or before.shape != local_shard(after).shape:
+        # A buffer that was just built or resized may well be a mask.
+        return kind == "NaN" and (before is None or nonfinite_kind(before) != "NaN")
+    old, new = comparable(before), comparable(after.detach())
+    return bool(((new.isnan() & ~old.isnan()) | (new.isinf() & old.isfinite())).any())

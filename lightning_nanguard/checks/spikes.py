@@ -1,0 +1,43 @@
+"""Finite jumps of the loss or the gradient norm."""
+
+from collections import deque
+
+HISTORY = 128
+WARM_UP = 50
+# About ten standard deviations for normal noise, and wider by itself where the tail is heavy.
+THRESHOLD = 8
+
+
+class SpikeDetector:
+    """Compares each value with quantiles of the recent good ones, which an outlier barely moves."""
+
+    def __init__(self) -> None:
+        self.history: dict[str, deque[float]] = {}
+        self.in_a_row = 0
+
+    def judge(self, values: dict[str, float], tolerance: int) -> str | None:
+        """Describe the spike, or take the values as normal. So are spikes after ``tolerance`` in a row."""
+        for name, value in values.items():
+            if (usual := self._exceeded_median(name, value)) is not None:
+                if self.in_a_row < tolerance:
+                    self.in_a_row += 1
+                    return f"{name} jumped to {value:.3g} from a usual {usual:.3g}"
+                self.history.clear()
+        self.in_a_row = 0
+        for name, value in values.items():
+            self.history.setdefault(name, deque(maxlen=HISTORY)).append(value)
+        return None
+
+    def _exceeded_median(self, name: str, value: float) -> float | None:
+        recent = sorted(self.history.get(name, ()))
+        if len(recent) < WARM_UP:
+            return None
+        median, high = recent[len(recent) // 2], recent[len(recent) * 9 // 10]
+        spread = max(high - median, abs(median) / 8)
+        return median if spread > 0 and value > median + THRESHOLD * spread else None
+
+    def state_dict(self) -> dict[str, list[float]]:
+        return {name: list(values) for name, values in self.history.items()}
+
+    def load_state_dict(self, state: dict[str, list[float]]) -> None:
+        self.history = {str(name): deque(map(float, values), maxlen=HISTORY) for name, values in state.items()}

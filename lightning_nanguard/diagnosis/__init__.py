@@ -1,0 +1,1 @@
+"""Why was it bad? Replays, provenance, rows, hints and bundles."""

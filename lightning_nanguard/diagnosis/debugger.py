@@ -1,0 +1,37 @@
+"""Stopping a replay in the user's own frame, just before the guilty op."""
+
+import ast
+import os
+import pdb
+import sys
+from types import FrameType
+
+from lightning_nanguard.diagnosis.replay import Scene, Variation, attempt
+from lightning_nanguard.diagnosis.sites import Site
+from lightning_nanguard.diagnosis.tracer import Tracer
+
+
+def stop_at(scene: Scene, site: Site, fill: float) -> None:
+    def on_tick(tracer: Tracer) -> None:
+        if tracer.tick == site.tick:
+            frames = list(tracer.sites.frames())
+            _open_debugger(next((f for f in frames if tracer.sites.is_users(f.f_code.co_filename)), frames[0]))
+
+    attempt(scene, Variation(with_earlier_batches=True, fill=fill, on_tick=on_tick))
+
+
+def _open_debugger(frame: FrameType) -> None:
+    is_default = os.environ.get("PYTHONBREAKPOINT", "") in ("", "pdb.set_trace")
+    if is_default and sys.breakpointhook is sys.__breakpointhook__:
+        # set_trace() would stop at the next line that runs, which is the guard's.
+        debugger = pdb.Pdb()
+        debugger.reset()
+        debugger.interaction(frame, None)
+        return
+    # Other debuggers stop in their caller, so call them from a frame with the user's file, line and names.
+    code = ast.parse("breakpoint()\npass")
+    for node in ast.walk(code):
+        if hasattr(node, "lineno"):
+            node.lineno = node.end_lineno = frame.f_lineno  # type: ignore[attr-defined]
+    compiled = compile(code, frame.f_code.co_filename, "exec").replace(co_name=frame.f_code.co_name)
+    exec(compiled, frame.f_globals, dict(frame.f_locals))

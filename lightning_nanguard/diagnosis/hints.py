@@ -1,0 +1,206 @@
+"""A cause and a fix for each kind of birth. The first row that fits wins, so specific rows come first."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from lightning_nanguard.diagnosis.origins import Operand, Origin
+
+
+class Birth:
+    """What a hint may ask about an origin."""
+
+    def __init__(self, origin: Origin) -> None:
+        site = origin.site
+        self.origin = origin
+        self.op = (site.op if site else "").strip("_").removesuffix("_forward")
+        self.in_backward = site is not None and site.phase == "backward"
+        self.in_custom_backward = site is not None and site.is_custom_backward
+        self.from_mask = origin.parent is not None and origin.parent.is_mask
+        self.overflowed = origin.kind != "NaN"
+
+    def forward(self, *ops: str) -> bool:
+        return not self.in_backward and self.op in ops
+
+    def backward(self, *ops: str) -> bool:
+        return self.in_backward and self.op in ops
+
+    def operand(self, position: int) -> Operand:
+        operands = self.origin.operands
+        return operands[position] if position < len(operands) else Operand("", None, None, math.nan, math.nan, 0, None)
+
+
+class Hint(NamedTuple):
+    name: str
+    fits: Callable[[Birth], bool]
+    text: str
+
+
+_LOGS = ("log", "log2", "log10", "log1p", "xlogy", "logit")
+_ROOTS = ("sqrt", "rsqrt", "pow")
+_SPREADS = ("std", "var", "std_mean", "var_mean")
+_NORMS = ("linalg_vector_norm", "norm", "cdist", "pdist", "euclidean_dist", "hypot", "atan2", "angle", "abs")
+_BOUNDED = ("acos", "asin", "acosh", "atanh", "erfinv")
+_DIVISIONS = ("div", "reciprocal", "remainder", "fmod")
+
+HINTS = (
+    Hint(
+        "uninitialized",
+        lambda b: b.origin.source == "uninitialized",
+        "This memory is read before all of it is written, and may hold anything. Allocate it with torch.zeros.",
+    ),
+    Hint(
+        "nan_from_outside",
+        lambda b: b.origin.source in ("constant", "external"),
+        "The value was already non-finite when it reached torch: a constant, a NumPy result or a tensor kept from "
+        "before the step. Fix it at its source, or replace it with torch.nan_to_num before it is used.",
+    ),
+    Hint(
+        "fully_masked_row",
+        lambda b: b.from_mask and not b.in_backward and ("softmax" in b.op or "attention" in b.op),
+        "Every entry of a row is masked with -inf, so its softmax is 0/0. Keep one entry of each row visible, or mask "
+        "with torch.finfo(dtype).min and zero those rows afterwards.",
+    ),
+    Hint(
+        "mask_in_backward",
+        lambda b: b.from_mask and b.in_backward,
+        "The mask is applied before this op, whose gradient then multiplies 0 by infinity. Apply the mask after it.",
+    ),
+    Hint(
+        "mask_in_loss",
+        lambda b: b.from_mask and b.overflowed,
+        "A masked entry counts in the loss, as when the target is a masked class. Leave masked entries out of it.",
+    ),
+    Hint(
+        "mask_in_arithmetic",
+        lambda b: b.from_mask,
+        "A deliberate infinity meets 0 or another infinity here. Set the masked entries to 0 with masked_fill before "
+        "this op, or mask with a large finite number.",
+    ),
+    Hint(
+        "custom_backward",
+        lambda b: b.in_custom_backward,
+        "This hand-written backward fails on values that its forward pass handles. Write it with stable ops such as "
+        "sigmoid, softplus and tanh, or let autograd derive it.",
+    ),
+    Hint(
+        "log_of_probability",
+        lambda b: b.forward(*_LOGS) and b.operand(0).value == 0 and b.operand(0).made_by in ("_softmax", "sigmoid"),
+        "A probability underflowed to 0 before the log. Use log_softmax, logsigmoid or a loss that takes logits.",
+    ),
+    Hint(
+        "log_of_negative",
+        lambda b: b.forward(*_LOGS) and not b.overflowed,
+        "The log of a negative number is NaN. Make the value positive first, with softplus for example.",
+    ),
+    Hint(
+        "log_of_zero",
+        lambda b: b.op in _LOGS,
+        "The log and its slope are infinite at 0. Clamp its argument away from there, in float32: in half precision "
+        "a small epsilon rounds to 0, and 1 - epsilon to 1.",
+    ),
+    Hint(
+        "root_of_negative",
+        lambda b: b.forward(*_ROOTS) and (b.operand(0).value or 0) < 0 and not b.overflowed,
+        "A root or fractional power of a negative number is NaN. Use clamp(min=1e-12) before it.",
+    ),
+    Hint(
+        "slope_at_zero",
+        lambda b: b.backward(*_ROOTS, *_SPREADS),
+        "The slope of a root is infinite at 0. Use clamp(min=1e-12) before the root, or torch.linalg.vector_norm "
+        "for a distance.",
+    ),
+    Hint(
+        "norm_at_zero",
+        lambda b: b.backward(*_NORMS),
+        "A norm or an angle has no derivative, or no second one, at the origin. Keep away from it, as in "
+        "(x.square().sum(dim) + 1e-12).sqrt().",
+    ),
+    Hint(
+        "edge_of_domain",
+        lambda b: b.op in _BOUNDED,
+        "The argument is on or past the edge of this function's domain, often by rounding. Clamp it 1e-6 inside.",
+    ),
+    Hint(
+        "exp_overflows",
+        lambda b: b.forward("exp", "exp2", "expm1", "sinh", "cosh"),
+        "The exponential overflows above 88 (11 in float16). Use sigmoid, softplus, softmax or logsumexp, which are "
+        "stable, or clamp the exponent.",
+    ),
+    Hint(
+        "division_by_zero",
+        lambda b: b.forward(*_DIVISIONS, "rsqrt") and 0 in (b.operand(0).value, b.operand(1).value),
+        "The divisor is 0. Use clamp(min=eps) on it, with an eps that its dtype can hold, or leave such rows out.",
+    ),
+    Hint(
+        "tiny_divisor",
+        lambda b: b.op in _DIVISIONS,
+        "The divisor is tiny, and the gradient divides by it twice. Clamp it away from 0, or work with logs.",
+    ),
+    Hint(
+        "spread_of_one",
+        lambda b: b.forward(*_SPREADS) and not b.overflowed,
+        "The unbiased spread of fewer than two values is 0/0. Pass correction=0, or keep such short inputs out.",
+    ),
+    Hint(
+        "nothing_to_average",
+        lambda b: not b.in_backward and not b.overflowed and (b.op.startswith("nll_loss") or b.operand(0).count == 0),
+        "The mean is over nothing: the selection is empty or every target is ignored. Take the sum, and divide it by "
+        "the count clamped to at least 1.",
+    ),
+    Hint(
+        "ctc_too_short",
+        lambda b: "ctc" in b.op,
+        "An input has fewer frames than its target needs, so no alignment exists. Pass zero_infinity=True, or filter "
+        "such samples out.",
+    ),
+    Hint(
+        "repeated_eigenvalues",
+        lambda b: b.in_backward and any(name in b.op for name in ("svd", "eig")),
+        "The gradient divides by the gaps between eigenvalues or singular values, and two are equal. Add a small "
+        "diagonal of distinct values, or use only the values (eigvalsh, svdvals).",
+    ),
+    Hint(
+        "half_overflows",
+        lambda b: b.overflowed and b.origin.dtype == torch.float16,
+        "The result is beyond 65504, the largest float16. Run this op in float32 or the model in bfloat16, or scale "
+        "its operands down first.",
+    ),
+    Hint(
+        "overflow",
+        lambda b: any(max(abs(operand.low), abs(operand.high)) > 1e15 for operand in b.origin.operands),
+        "The operands were already huge, and the result overflowed. Normalise the inputs, or bound the values that "
+        "grow, with a normalisation layer or tanh for example.",
+    ),
+)
+FALLBACK = "No known cause fits. Compare the operands above with the domain of this op, and keep them inside it."
+HIDDEN = (
+    " Dropping the value later, as torch.where does, is not enough, since the backward pass still multiplies it by 0."
+)
+
+STATE_HINTS = {
+    "input": "The batch held this value before the model saw it. Fix or filter these samples in the dataset, or "
+    "replace the value with torch.nan_to_num.",
+    "input_cast": "The batch held this value before the model saw it, probably since the cast to float16 overflows "
+    "above 65504. Scale the feature in the dataset, or use mixed precision.",
+    "initial": "It was non-finite before any update. Initialise it, which torch.empty does not, or load a sound "
+    "checkpoint.",
+    "grad_norm": "The squares of this gradient overflow, so clipping would zero every gradient and Adam's second "
+    "moment would become Inf. Normalise or clamp the inputs of this layer.",
+    "learning_rate": "The schedule gave a non-finite rate, often by dividing by a phase of 0 steps. Make every phase "
+    "at least one step long.",
+    "epsilon": "The optimizer's eps rounds to 0 in float16, so the update divides by 0. Use mixed precision or "
+    "bfloat16, or an eps of at least 1e-4.",
+    "moment": "The optimizer's running average of the gradient or its square overflowed. Clip the gradients, or keep "
+    "the weights in float32.",
+    "update": "The gradients were finite, so the value came from the update or from code that writes to this tensor "
+    "between steps. Check any such code, then lower the learning rate.",
+}
+
+
+def hint_for(origin: Origin, loss_is_finite: bool) -> str:
+    birth = Birth(origin)
+    text = next((hint.text for hint in HINTS if hint.fits(birth)), FALLBACK)
+    return text + HIDDEN * (loss_is_finite and not birth.in_backward)

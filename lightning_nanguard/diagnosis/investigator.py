@@ -1,0 +1,140 @@
+"""Finding the culprit of a bad step: when to replay, and how the ranks do so together."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from lightning_nanguard._compat.torch import is_compiled
+from lightning_nanguard.checks.failure import Failure
+from lightning_nanguard.diagnosis import culprits
+from lightning_nanguard.diagnosis.replay import Attempt, Scene, Variation, attempt
+from lightning_nanguard.diagnosis.rows import Rows, RowSearch
+from lightning_nanguard.incident import Culprit
+
+ALWAYS_REPLAYED = 3
+"""Repeats of a symptom after these are replayed at the 4th, 8th, 16th and so on, without rows."""
+T = TypeVar("T")
+
+_NOT_REPRODUCED = (
+    "the step was finite when replayed with the same batch, buffers and random state. That suggests a "
+    "nondeterministic kernel, state outside the model, a hook that edits the gradients, or faulty hardware."
+)
+_ONLY_COMPILED = (
+    "the step was finite when replayed in eager mode, so only the code from torch.compile shows it. Fused kernels "
+    "round differently and draw other dropout masks; try this part without compiling it."
+)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    culprit: Culprit | None = None
+    reproduced: bool | None = None
+    remark: str = ""
+    """Why there is no culprit."""
+
+
+class Investigator:
+    def __init__(self, may_replay: bool, why_not: str, warn: Callable[[str, str], None]) -> None:
+        self.may_replay, self.why_not, self.warn = may_replay, why_not, warn
+        self._symptoms: Counter[tuple[Any, ...]] = Counter()
+        self._known: set[tuple[Any, ...]] = set()
+
+    def fault_at_scale_one(self, scene: Scene, failure: Failure, scale: float) -> Failure | None:
+        """Tell a fault from a GradScaler's calibration, for which this returns ``None``."""
+        for index in range(len(scene.window)) if self.may_replay else ():
+            if scene.ranks.any(attempt(replace(scene, index=index), Variation(trace=False)).check is not None):
+                return replace(failure, index=index)
+        return failure if scale <= 1 else None
+
+    def diagnose(self, scene: Scene, failure: Failure) -> Diagnosis:
+        """Return the same diagnosis on every rank."""
+        suspects = [found for found in failure.inputs if found.index == failure.index]
+        # A first -inf may be a padding mask, and before the first good batch anything may be deliberate.
+        certain = [found for found in suspects if found.kind != "-Inf" and scene.has_trained]
+        symptom = (failure.check, failure.summary, hash(failure.parameters) if scene.ranks.size == 1 else 0)
+        if not certain and self.may_replay:
+            self._symptoms[symptom] += 1
+            count = self._symptoms[symptom]
+            if count <= ALWAYS_REPLAYED or count.bit_count() == 1:
+                diagnosis = self._replay(scene, with_rows=count <= ALWAYS_REPLAYED)
+                if diagnosis.culprit is not None and self._is_new(diagnosis.culprit):
+                    self._symptoms[symptom] = 1
+                if diagnosis.reproduced is not None or not (suspects or failure.largest):
+                    return diagnosis
+        return self._without_replay(scene, failure, certain or suspects)
+
+    def _is_new(self, culprit: Culprit) -> bool:
+        key = (culprit.phase, culprit.module, culprit.op, culprit.file, culprit.line)
+        is_new = key not in self._known
+        self._known.add(key)
+        return is_new
+
+    def _without_replay(self, scene: Scene, failure: Failure, inputs: list[Any]) -> Diagnosis:
+        named = [found for found in inputs if scene.has_trained or found.kind == "NaN"]
+        if named:
+            found, batch = named[0], scene.window[failure.index].batch
+            culprit = None
+            if found.rank == scene.ranks.rank:
+                culprit = self._safely(lambda: culprits.of_input(batch, found.path, found.kind, found.rank))
+            return Diagnosis(scene.ranks.gather(culprit)[found.rank])
+        if failure.check == "grad_norm" and failure.largest is not None:
+            return Diagnosis(culprits.of_norm(*failure.largest, scene.model))
+        return Diagnosis(remark="this repeat was not replayed, to save time." if self.may_replay else self.why_not)
+
+    def _replay(self, scene: Scene, with_rows: bool) -> Diagnosis:
+        ranks = scene.ranks
+        result = attempt(scene, Variation(with_earlier_batches=True))
+        fill = 0.0
+        if not ranks.any(result.check is not None or result.error is not None) and ranks.any(result.has_allocated):
+            fill = math.nan
+            result = attempt(scene, Variation(with_earlier_batches=True, fill=fill))
+        if result.check is None and result.error is not None:
+            self.warn("replay", f"could not replay a bad step, and goes on: {result.error!r:.300}")
+        own = self._safely(lambda: diagnosis_of(result, scene)) or Diagnosis(remark="the diagnosis failed.")
+        by_rank = ranks.gather((own, result.largest[0] if result.largest else math.inf))
+        guilty = min(range(ranks.size), key=lambda rank: _precedence(*by_rank[rank]))
+        diagnosis = by_rank[guilty][0]
+        culprit = diagnosis.culprit
+        if culprit is None or culprit.phase not in ("forward", "backward", "grad_norm") or not with_rows:
+            return diagnosis
+        rows = None
+        if ranks.rank == guilty:
+            rows = self._safely(lambda: find_rows(scene, result, fill))
+            ranks.any(False)
+        else:
+            while ranks.any(False):  # the guilty rank wants another probe, and it may hold a collective
+                attempt(scene, Variation(trace=False))
+        return replace(diagnosis, culprit=culprits.with_rows(culprit, ranks.gather(rows)[guilty] or Rows()))
+
+    def _safely(self, work: Callable[[], T]) -> T | None:
+        try:
+            return work()
+        except Exception as error:
+            self.warn("diagnosis", f"could not finish a diagnosis, and goes on: {error!r:.300}")
+            return None
+
+
+def diagnosis_of(result: Attempt, scene: Scene) -> Diagnosis:
+    if result.check is None and result.error is not None:
+        return Diagnosis(remark=f"the replay could not run: {result.error!r:.300}")
+    if result.check is None:
+        return Diagnosis(None, False, _ONLY_COMPILED if is_compiled(scene.model.modules) else _NOT_REPRODUCED)
+    culprit = culprits.of_attempt(result, scene.model, scene.window[scene.index].batch, scene.ranks.rank)
+    return Diagnosis(culprit, True, "" if culprit else "the replay failed too, but the value could not be traced.")
+
+
+def find_rows(scene: Scene, failure: Attempt, fill: float) -> Rows:
+    def probe(variation: Variation) -> Attempt:
+        scene.ranks.any(True)
+        return attempt(scene, replace(variation, fill=fill))
+
+    return RowSearch(scene.window[scene.index].batch, scene.good_batch, failure, probe).find()
+
+
+def _precedence(diagnosis: Diagnosis, norm: float) -> tuple[Any, ...]:
+    """Prefer a culprit, then the earliest phase; with none, a rank that couldn't replay may be the guilty one."""
+    if diagnosis.culprit is None:
+        return (1, (True, None, False).index(diagnosis.reproduced))
+    return (0, diagnosis.culprit.phase == "backward", -norm)

@@ -1,0 +1,44 @@
+"""The precision that a step ran under, in a form that a bundle can hold."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+import torch
+
+_DTYPES = {"16": "float16", "bf16": "bfloat16", "32": "float32", "64": "float64"}
+
+
+class Precision(NamedTuple):
+    autocast: str | None
+    default_dtype: str
+
+    @classmethod
+    def current(cls, device: torch.device) -> "Precision":
+        autocast = torch.get_autocast_dtype(device.type) if is_autocasting(device) else None
+        return cls(None if autocast is None else _name(autocast), _name(torch.get_default_dtype()))
+
+    @classmethod
+    def of_lightning(cls, precision: object) -> "Precision":
+        bits, _, mode = str(precision).partition("-")
+        if mode == "true" and bits in ("16", "bf16", "64"):
+            return cls(None, _DTYPES[bits])
+        return cls(_DTYPES.get(bits) if mode == "mixed" else None, _name(torch.get_default_dtype()))
+
+    @contextmanager
+    def applied(self, device: torch.device) -> Iterator[None]:
+        previous = torch.get_default_dtype()
+        torch.set_default_dtype(getattr(torch, self.default_dtype))
+        try:
+            with torch.autocast(device.type, getattr(torch, self.autocast)) if self.autocast else nullcontext():
+                yield
+        finally:
+            torch.set_default_dtype(previous)
+
+
+def is_autocasting(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,110 @@
+"""Running a step again without leaving a mark on the run."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_nanguard._compat.torch import force_eager
+from lightning_nanguard.checks.buffers import SavedBuffers
+from lightning_nanguard.model import ModelIndex
+from lightning_nanguard.patches import patched
+from lightning_nanguard.rng import RandomState
+
+_CONTAINERS = (list, dict, set, deque)
+_depth = 0
+
+
+def is_replaying() -> bool:
+    """Return ``True`` while the guard runs a step again to diagnose it.
+
+    A replay restores tensors, module attributes and random state by itself. Use this for other side effects::
+
+        if not is_replaying():
+            replay_buffer.add(batch)
+    """
+    return _depth > 0
+
+
+@contextmanager
+def sandbox(model: ModelIndex, parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Set the gradients aside, and put them, the buffers, the attributes and the RNG back at the end."""
+    global _depth
+    parameters = list({id(p): p for p in (*model.parameters.values(), *parameters) if p.is_leaf}.values())
+    with ExitStack() as stack:
+        stack.callback(RandomState.capture(model.device, model.generators).restore)
+        stack.callback(torch.clear_autocast_cache)
+        stack.callback(_restore_gradients, [(p, p.grad, p.requires_grad) for p in parameters])
+        stack.enter_context(model_preserved(model))
+        for wrapper in model.data_parallel_wrappers():  # so that no gradient is reduced
+            stack.enter_context(patched(wrapper, forward=wrapper.module))
+        stack.enter_context(force_eager())
+        stack.enter_context(torch.enable_grad())
+        # Node numbers and Python stacks belong to a thread, and an accelerator runs backward on another.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        for parameter in parameters:
+            parameter.grad = None
+        torch.clear_autocast_cache()
+        _depth += 1
+        try:
+            yield
+        finally:
+            _depth -= 1
+
+
+@contextmanager
+def model_preserved(model: ModelIndex) -> Iterator[None]:
+    buffers = SavedBuffers(model)
+    buffers.capture()
+    # FSDP keeps its own books of what is gathered, and these must not be rewound behind its back.
+    modules = model.custom_modules + model.metrics if model.is_sharded else model.modules
+    attributes = [_Attributes(module, deep=not model.is_sharded) for module in modules]
+    try:
+        yield
+    finally:
+        for saved in attributes:
+            saved.restore()
+        buffers.restore()
+        model.reshard()
+
+
+class _Attributes:
+    def __init__(self, module: nn.Module, deep: bool) -> None:
+        self.module = module
+        self.values = dict(vars(module))
+        self.contents = [
+            (value, copy.copy(value))
+            for name, value in self.values.items()
+            if isinstance(value, _CONTAINERS) and (deep or not name.startswith("_"))
+        ]
+
+    def restore(self) -> None:
+        vars(self.module).clear()
+        vars(self.module).update(self.values)
+        for container, contents in self.contents:
+            if container or contents:
+                _refill(container, contents)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    kind: Any = type(container) if type(container).__module__ in ("builtins", "collections") else None
+    if kind is None:  # a subclass may forbid or redefine these methods
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in contents.items():
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)
+
+
+def _restore_gradients(saved: list[tuple[Tensor, Tensor | None, bool]]) -> None:
+    for parameter, gradient, requires_grad in saved:
+        parameter.requires_grad_(requires_grad)
+        parameter.grad = gradient

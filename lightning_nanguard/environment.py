@@ -1,0 +1,13 @@
+"""Lightning's entry point. Every ``Trainer()`` calls it, so it imports nothing until ``NANGUARD`` is set."""
+
+import os
+from typing import Any
+
+
+def guards_from_environment() -> list[Any]:
+    setting = os.environ.get("NANGUARD", "").strip()
+    if setting.lower() in ("", "0", "false", "no", "off"):
+        return []
+    from lightning_nanguard.trainer.environment_guard import EnvironmentGuard
+
+    return [EnvironmentGuard(setting)]

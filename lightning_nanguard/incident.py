@@ -1,0 +1,141 @@
+"""What the guard tells its user: plain frozen records."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from lightning_nanguard.reporting import text
+
+FORMAT_VERSION = 1
+
+Check = Literal["loss", "gradient", "grad_norm", "buffer", "parameter", "optimizer", "spike"]
+Outcome = Literal["skipped", "rolled_back", "stopped", "raised", "warned"]
+Phase = Literal["input", "parameter", "buffer", "forward", "backward", "grad_norm", "optimizer"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Culprit:
+    """Where the non-finite value was born.
+
+    Attributes:
+        phase: The part of the step that made it. Later releases may add values.
+        module: The ``named_modules()`` path of the innermost module that ran the op or owns the tensor.
+        op: The op, such as ``"exp"`` or ``"SqrtBackward0"``.
+        file: The file of the innermost line of your own code that called the op.
+        line: That line. For a backward op, the forward line that made its node.
+        tensor: The path of the input, parameter, buffer or optimizer state.
+        rows: The guilty rows of the batch, where they are known for sure.
+        rank: The rank on which it was born.
+        hint: The cause, and a fix.
+        evidence: Labelled lines for the report. They are for people, and their wording may change.
+    """
+
+    phase: Phase
+    module: str | None = None
+    op: str | None = None
+    file: str | None = None
+    line: int | None = None
+    tensor: str | None = None
+    rows: tuple[int, ...] | None = None
+    rank: int = 0
+    hint: str = ""
+    evidence: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incident:
+    """One bad step. ``str(incident)`` is the full report.
+
+    Attributes:
+        epoch: The epoch of the guilty batch.
+        global_step: The number of updates that came before the guilty one.
+        batch_idx: The guilty batch.
+        check: The check that noticed it first. Later releases may add values.
+        outcome: What the guard did.
+        restored_step: The ``global_step`` that a rollback returned to.
+        lost_steps: The updates that the rollback undid.
+        parameters: The parameters with bad gradients or values.
+        culprit: ``None`` where it is unknown or was not looked for.
+        reproduced: Whether a replay failed too; ``None`` without a replay.
+        bundle: The path of the saved reproduction.
+        summary: What was wrong, in a sentence.
+        notes: Labelled lines for the report. They are for people, and their wording may change.
+    """
+
+    epoch: int
+    global_step: int
+    batch_idx: int
+    check: Check
+    outcome: Outcome
+    restored_step: int | None = None
+    lost_steps: int = 0
+    parameters: tuple[str, ...] = ()
+    culprit: Culprit | None = None
+    reproduced: bool | None = None
+    bundle: str | None = None
+    summary: str = ""
+    notes: tuple[tuple[str, str], ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return plain values that strict JSON accepts."""
+        return {"version": FORMAT_VERSION, **_to_plain(self)}
+
+    def __str__(self) -> str:
+        return text.report(self)
+
+    def _repr_html_(self) -> str:
+        return text.html_report(self)
+
+
+class NonFiniteError(RuntimeError):
+    """The guard gave up, or was asked to raise. ``incident`` holds the details."""
+
+    def __init__(self, incident: Incident) -> None:
+        super().__init__(incident)
+        self.incident = incident
+
+
+def incident_from_dict(record: Mapping[str, Any]) -> Incident:
+    """Invert :meth:`Incident.to_dict`, raising ``ValueError`` for anything else."""
+    require_version(record, FORMAT_VERSION, "incident")
+    try:
+        values = _from_plain(Incident, record)
+        if values.get("culprit") is not None:
+            values["culprit"] = Culprit(**_from_plain(Culprit, values["culprit"]))
+        incident = Incident(**values)
+        hash((incident, str(incident)))  # fails on fields of the wrong type
+    except (TypeError, KeyError, AttributeError, ValueError) as error:
+        raise ValueError(f"the incident is damaged ({error})") from error
+    return incident
+
+
+def require_version(record: Any, newest: int, what: str) -> None:
+    version = record.get("version") if isinstance(record, Mapping) else None
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"the {what} has no format version")
+    if version > newest:
+        raise ValueError(
+            f"the {what} has format version {version}, newer than the {newest} that this release reads; "
+            "upgrade lightning-nanguard"
+        )
+
+
+def cause_of(incident: Incident) -> tuple[Any, ...]:
+    """Return a key that is equal for repeats of one fault."""
+    culprit = incident.culprit
+    if culprit is None:
+        return (incident.check,)
+    return (culprit.phase, culprit.module, culprit.op, culprit.file, culprit.line, culprit.tensor)
+
+
+def _to_plain(value: Any) -> Any:
+    if isinstance(value, Incident | Culprit):
+        return {field.name: _to_plain(getattr(value, field.name)) for field in fields(value)}
+    return [_to_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _from_plain(record_type: Any, record: Mapping[str, Any]) -> dict[str, Any]:
+    def freeze(value: Any) -> Any:
+        return tuple(map(freeze, value)) if isinstance(value, list) else value
+
+    return {field.name: freeze(record[field.name]) for field in fields(record_type) if field.name in record}

@@ -1,0 +1,77 @@
+"""What the guard remembers across a checkpoint: counters, incidents and spike statistics."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_nanguard.checks.spikes import SpikeDetector
+from lightning_nanguard.incident import Incident, cause_of, incident_from_dict, require_version
+from lightning_nanguard.recovery.learning_rates import RateFactor
+from lightning_nanguard.reporting import console
+
+FORMAT_VERSION = 1
+MAX_INCIDENTS = 256
+_COUNTERS = ("steps", "bad_steps", "skipped_steps", "dropped_steps", "rollbacks")
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.steps = 0
+        """Good and bad."""
+        self.bad_steps = 0
+        self.skipped_steps = 0
+        self.dropped_steps = 0
+        """By skips and by rollbacks."""
+        self.rollbacks = 0
+        self.incidents: list[Incident] = []
+        self.spikes: dict[int, SpikeDetector] = {}
+        self.rate_factor = RateFactor()
+
+    def record(self, incident: Incident, dropped_this_step: bool) -> None:
+        self.bad_steps += 1
+        self.rollbacks += incident.restored_step is not None
+        self.skipped_steps += dropped_this_step and incident.restored_step is None
+        self.dropped_steps += dropped_this_step + incident.lost_steps
+        self.incidents.append(incident)
+        if len(self.incidents) > MAX_INCIDENTS:
+            del self.incidents[self._oldest_repeat()]
+
+    def _oldest_repeat(self) -> int:
+        seen: Counter[tuple[Any, ...]] = Counter()
+        for position, incident in enumerate(self.incidents[: MAX_INCIDENTS // 2]):
+            seen[cause_of(incident)] += 1
+            if seen[cause_of(incident)] > 1:
+                return position
+        return MAX_INCIDENTS // 2
+
+    def scalars(self) -> dict[str, float]:
+        return {f"nanguard/{name}": getattr(self, name) for name in ("skipped_steps", "rollbacks", "dropped_steps")}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            **{name: getattr(self, name) for name in _COUNTERS},
+            "lr_factor": float(self.rate_factor.value),
+            "incidents": [incident.to_dict() for incident in self.incidents],
+            "spikes": {optimizer: detector.state_dict() for optimizer, detector in self.spikes.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """Load all of it or, with a message, none of it. The user's checkpoint matters more than these records."""
+        try:
+            require_version(state, FORMAT_VERSION, "state")
+            counters = {name: int(state[name]) for name in _COUNTERS}
+            factor = float(state["lr_factor"])
+            if not 0 < factor < float("inf"):
+                raise ValueError(f"its learning rate factor is {factor}")
+            incidents = [incident_from_dict(record) for record in state["incidents"]]
+            spikes = {int(optimizer): SpikeDetector() for optimizer in state["spikes"]}
+            for detector, history in zip(spikes.values(), state["spikes"].values(), strict=True):
+                detector.load_state_dict(history)
+        except Exception as error:
+            cause = str(error) if isinstance(error, ValueError) else f"the state is damaged ({error!r:.100})"
+            console.say(f"NaNGuard ignores its state in this checkpoint and counts afresh: {cause}.")
+            return False
+        vars(self).update(counters, incidents=incidents, spikes=spikes)
+        self.rate_factor.value = factor
+        return True

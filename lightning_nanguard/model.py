@@ -1,0 +1,133 @@
+"""A model's parts under the user's own names, indexed once so that no step has to walk it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torchmetrics import Metric
+
+from lightning_nanguard._compat.torch import WRAPPED_CHILDREN, buffers_of, is_dtensor_type, is_flattened_by_fsdp
+
+ModelLike = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
+
+
+class ModelIndex:
+    """Takes a module, wrapped or not, or bare tensors."""
+
+    def __init__(self, model: ModelLike) -> None:
+        self.root = model if isinstance(model, nn.Module) else None
+        self._bare = {} if isinstance(model, nn.Module) else _name_tensors(model)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Pick up modules and parameters that were added or replaced."""
+        self.module_names: dict[int, str] = {}
+        self.modules: list[nn.Module] = []
+        if self.root is not None:
+            self._visit(self.root, "")
+        self.reshard()
+        self.parameters: dict[str, Tensor] = dict(self._bare)
+        self.parameter_names = {id(tensor): name for name, tensor in self._bare.items()}
+        for module in self.modules:
+            for key, parameter in nn.Module.named_parameters(module, recurse=False):
+                if id(parameter) not in self.parameter_names:
+                    name = self.parameter_names[id(parameter)] = self.path(module, key)
+                    self.parameters[name] = parameter
+        self.metrics = [module for module in self.modules if isinstance(module, Metric)]
+        # torch's own layers keep no state in plain attributes.
+        self.custom_modules = [
+            module
+            for module in self.modules
+            if not type(module).__module__.startswith(("torch.", "lightning.fabric")) and not isinstance(module, Metric)
+        ]
+        self.generators = [
+            value
+            for module in self.custom_modules
+            for value in vars(module).values()
+            if isinstance(value, torch.Generator)
+        ]
+        self._tables = [(module, buffers_of(module)) for module in self.modules]
+
+    def _visit(self, module: nn.Module, name: str) -> None:
+        if id(module) in self.module_names:
+            return
+        self.module_names[id(module)] = name
+        self.modules.append(module)
+        for key, child in module.named_children():
+            is_wrapped = key in WRAPPED_CHILDREN or isinstance(module, DistributedDataParallel)
+            self._visit(child, name if is_wrapped else self.path(module, key))
+
+    def reshard(self) -> None:
+        """Make FSDP2 drop the gathered weights that it keeps after a forward pass, which a rollback would miss."""
+        for module in self.modules:
+            if hasattr(type(module), "reshard"):
+                module.reshard()  # type: ignore[operator]
+
+    def path(self, module: nn.Module, key: str) -> str:
+        prefix = self.module_names[id(module)]
+        return f"{prefix}.{key}" if prefix else key
+
+    def buffer_slots(self) -> list[tuple[nn.Module, str, Tensor | None]]:
+        return [(module, key, buffer) for module, table in self._tables if table for key, buffer in table.items()]
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {self.path(module, key): buffer for module, key, buffer in self.buffer_slots() if buffer is not None}
+
+    def name_of(self, parameter: Tensor) -> str:
+        return self.parameter_names.get(id(parameter)) or f"<a {list(parameter.shape)} tensor outside the model>"
+
+    def owner_of(self, tensor_name: str) -> str | None:
+        return None if self.root is None or tensor_name.startswith("<") else tensor_name.rpartition(".")[0]
+
+    def data_parallel_wrappers(self) -> Iterator[DistributedDataParallel]:
+        return (module for module in self.modules if isinstance(module, DistributedDataParallel))
+
+    @property
+    def user_module(self) -> nn.Module | None:
+        """The root without its wrappers."""
+        return next((module for module in reversed(self.modules) if not self.module_names[id(module)]), None)
+
+    @property
+    def device(self) -> torch.device:
+        return next((parameter.device for parameter in self.parameters.values()), torch.device("cpu"))
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(
+            is_dtensor_type(type(parameter)) or is_flattened_by_fsdp(parameter) or hasattr(parameter, "ds_id")
+            for parameter in self.parameters.values()
+        )
+
+    def shard_count(self, parameter: Any) -> int:
+        """Return the number of different pieces into which the ranks split a parameter."""
+        if is_dtensor_type(type(parameter)):
+            pieces = 1
+            for axis, placement in enumerate(parameter.placements):
+                pieces *= 1 if placement.is_replicate() else parameter.device_mesh.size(axis)
+            return pieces
+        if is_flattened_by_fsdp(parameter):
+            wrapper: Any = next(module for module in self.modules if hasattr(type(module), "summon_full_params"))
+            return 1 if wrapper.sharding_strategy.name == "NO_SHARD" else wrapper.world_size
+        return 1
+
+
+def _name_tensors(tensors: Any) -> dict[str, Tensor]:
+    if isinstance(tensors, Tensor):
+        return {"tensor": tensors}
+    if isinstance(tensors, Iterable):
+        named = dict(tensors) if isinstance(tensors, Mapping) else {f"tensors[{i}]": t for i, t in enumerate(tensors)}
+        if named and all(isinstance(tensor, Tensor) for tensor in named.values()):
+            return {str(name): tensor for name, tensor in named.items()}
+    raise TypeError(f"`model` must be an nn.Module, a tensor, or a list or dict of tensors, got {tensors!r:.80}.")
+
+
+def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
+    return [] if optimizer is None else [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def with_inner_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """Wrappers such as ZeroRedundancyOptimizer and Lookahead keep the real state one level down."""
+    inner = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
+    return [optimizer, *(found for value in inner if value is not optimizer for found in with_inner_optimizers(value))]

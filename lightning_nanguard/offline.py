@@ -1,0 +1,137 @@
+"""Diagnosis outside a run: of a batch in hand, or of a saved bundle."""
+
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from lightning_nanguard.checks.state import StateCheck
+from lightning_nanguard.checks.window import MicroBatch
+from lightning_nanguard.diagnosis import bundle as bundles
+from lightning_nanguard.diagnosis import culprits
+from lightning_nanguard.diagnosis.debugger import stop_at
+from lightning_nanguard.diagnosis.investigator import diagnosis_of, find_rows
+from lightning_nanguard.diagnosis.precision import Precision
+from lightning_nanguard.diagnosis.replay import Scene, Variation, attempt
+from lightning_nanguard.incident import Incident
+from lightning_nanguard.model import ModelIndex, ModelLike
+from lightning_nanguard.plain.step import LossFunction, LossStep
+from lightning_nanguard.reporting import console
+from lightning_nanguard.rng import RandomState
+from lightning_nanguard.run import Position, Step
+from lightning_nanguard.trainer.step import lightning_package_of, without_a_fit
+
+_SUMMARIES = {
+    "loss": "the loss is not finite",
+    "gradient": "the gradients are not finite although the loss is",
+    "grad_norm": "the gradient norm overflows although every gradient is finite",
+    "buffer": "the forward pass made a buffer non-finite",
+}
+
+
+def diagnose(model: ModelLike, loss_fn: LossFunction, batch: Any) -> Incident | None:
+    """Find out why a step gives NaN or Inf. The model, its gradients, the batch and the RNG stay as they are.
+
+    Args:
+        model: A module, or the bare tensors under optimisation: one, a list or a dict.
+        loss_fn: Returns the loss of a batch. It is called several times.
+        batch: Any object.
+
+    Returns:
+        The incident, or ``None`` if the loss, the gradients and the buffers are finite.
+
+    Example::
+
+        print(diagnose(model, lambda batch: F.mse_loss(model(batch[0]), batch[1]), batch))
+    """
+    index = ModelIndex(model)
+    step = LossStep(loss_fn, index.device, Precision.current(index.device))
+    micro = MicroBatch.capture(batch, Position(0, 0, 0), RandomState.capture(index.device, index.generators))
+    if micro.missing:
+        raise ValueError(f"Can't run this step more than once: {micro.missing}.")
+    return _examine(Scene(model=index, step=step, window=[micro], parameters=list(index.parameters.values())), False)
+
+
+def replay(
+    bundle: str | os.PathLike[str], model: ModelLike, loss_fn: LossFunction | None = None, *, debug: bool = False
+) -> Incident | None:
+    """Run a saved failure again with today's code. The model and the RNG stay as they are.
+
+    Args:
+        bundle: The path or URL in ``incident.bundle``.
+        model: A model with the same parameters. It borrows the bundle's weights and buffers.
+        loss_fn: The loss function, if the model is no LightningModule. It must use ``model``.
+        debug: Open the debugger just before the guilty op, in your own frame. It honours ``PYTHONBREAKPOINT``.
+
+    Returns:
+        The incident, or ``None`` if the step no longer fails.
+
+    Raises:
+        ValueError: If the bundle can't be read, or the model doesn't match it.
+    """
+    if bundle is None:
+        raise ValueError("There is no bundle: only the first incident of each culprit has one.")
+    contents, index = bundles.load(bundle), ModelIndex(model)
+    with _step_of(contents, index, loss_fn) as step:
+        owners = (type(index.user_module), step.function)
+        modules = [sys.modules[name] for owner in owners if (name := getattr(owner, "__module__", "")) in sys.modules]
+        with bundles.unpacked(contents, index, step, modules) as scene:
+            incident = _examine(scene, debug)
+    differences = list(bundles.differences(contents, index))
+    if incident is None:
+        for difference in differences:
+            console.say(f"NaNGuard: the replay may differ from the run: {difference}.")
+        return None
+    return replace(incident, bundle=os.fspath(bundle), notes=(*incident.notes, *(("Note", d) for d in differences)))
+
+
+@contextmanager
+def _step_of(contents: dict[str, Any], model: ModelIndex, loss_fn: Callable[..., Any] | None) -> Iterator[Step]:
+    settings = contents["step"]
+    if loss_fn is not None:
+        yield LossStep(loss_fn, model.device, Precision(settings["autocast"], settings["default_dtype"]))
+    elif settings["kind"] == "lightning" and lightning_package_of(model.user_module):
+        with without_a_fit(model, settings, Position(*contents["window"][-1]["position"])) as step:
+            yield step
+    else:
+        source = "a plain loop" if settings["kind"] == "loop" else "a LightningModule, which this model is not"
+        raise bundles.BundleError(f"The bundle comes from {source}, so it needs a loss function (loss_fn, or --loss).")
+
+
+def _examine(scene: Scene, debug: bool) -> Incident | None:
+    position, fill = scene.window[scene.index].position._asdict(), 0.0
+    result = attempt(scene, Variation(with_earlier_batches=True))
+    if result.check is None and result.error is None and result.has_allocated:
+        fill = math.nan
+        result = attempt(scene, Variation(with_earlier_batches=True, fill=fill))
+    if result.check is None:
+        if result.error is not None:
+            raise result.error
+        poison = StateCheck(scene.model).find()
+        if poison is None:
+            return None
+        culprit = culprits.of_poison(poison, scene.model, (), has_updated=False)
+        return Incident(**position, check=poison.check, outcome="warned", summary=poison.summary, culprit=culprit)
+
+    diagnosis = diagnosis_of(result, scene)
+    culprit = diagnosis.culprit
+    if culprit is not None and culprit.phase in ("forward", "backward", "grad_norm"):
+        culprit = culprits.with_rows(culprit, find_rows(scene, result, fill))
+    incident = Incident(
+        **position,
+        check=result.check,
+        outcome="warned",
+        summary=_SUMMARIES[result.check],
+        parameters=result.parameters,
+        culprit=culprit,
+        reproduced=True,
+        notes=(("Unknown", diagnosis.remark),) if culprit is None else (),
+    )
+    if debug:
+        console.show(incident)
+        site = result.origin and (result.origin.root.site or result.origin.root.first_use)
+        stop_at(scene, site, fill) if site else console.say("NaNGuard: no op is guilty, so there is nowhere to stop.")
+    return incident

@@ -1,0 +1,1 @@
+"""What happens to the run: the policy, undoing a step, and snapshots."""

@@ -1,0 +1,112 @@
+"""Deep copies of weights and optimizer state that go back in place."""
+
+import copy
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanguard._compat.torch import is_dtensor_type, local_shard
+from lightning_nanguard.checks.buffers import overwrite
+from lightning_nanguard.model import with_inner_optimizers
+
+
+class TensorCopy:
+    def __init__(self, tensor: Any, values: Tensor) -> None:
+        # Weak, or an optimizer that replaces its state each step would keep every old one on the device.
+        self.original = weakref.ref(tensor)
+        self.device = tensor.device
+        self.values = values
+        self.sharding = None
+        if is_dtensor_type(type(tensor)):
+            self.sharding = (type(tensor), tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())
+
+    def restore(self) -> Tensor:
+        tensor = self.original()
+        if tensor is not None and tensor.layout == torch.strided:
+            overwrite(local_shard(tensor), self.values)
+            return tensor
+        tensor = self.values.to(self.device, copy=True)
+        if self.sharding is None:
+            return tensor
+        kind, mesh, placements, shape, stride = self.sharding
+        return kind.from_local(tensor, mesh, placements, shape=shape, stride=stride)
+
+
+class Vault:
+    """Holds copies of tensors, on the host or where they are, in ``spare`` memory where that fits."""
+
+    def __init__(self, on_host: bool, spare: Iterable[Tensor] = ()) -> None:
+        self.on_host = on_host
+        self.copies: dict[int, TensorCopy] = {}
+        self._spare: dict[tuple[torch.Size, torch.dtype], list[Tensor]] = defaultdict(list)
+        for tensor in spare:
+            if tensor.layout == torch.strided:
+                self._spare[tensor.shape, tensor.dtype].append(tensor)
+
+    def keep(self, value: Any) -> Any:
+        """Copy nested containers, with a :class:`TensorCopy` for each tensor."""
+        if not isinstance(value, Tensor):
+            return _map_container(value, self.keep)
+        if id(value) not in self.copies:
+            self.copies[id(value)] = TensorCopy(value, self._copy(local_shard(value).detach()))
+        return self.copies[id(value)]
+
+    def _copy(self, source: Tensor) -> Tensor:
+        if not self.on_host:
+            return source.clone()
+        if source.layout != torch.strided:
+            return source.to("cpu", copy=True)
+        if spare := self._spare.get((source.shape, source.dtype)):
+            target = spare.pop()
+        else:
+            target = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
+        # The host never reads the copy, and later kernels queue behind it, so nothing has to wait here.
+        return target.copy_(source, non_blocking=True)
+
+    def release_spare(self) -> None:
+        self._spare.clear()
+
+
+def bring_back(kept: Any) -> Any:
+    """Invert :meth:`Vault.keep`, writing into the original tensors."""
+    return kept.restore() if isinstance(kept, TensorCopy) else _map_container(kept, bring_back)
+
+
+def _map_container(value: Any, convert: Any) -> Any:
+    if isinstance(value, dict):
+        mapping = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = convert(item)
+        return mapping
+    if isinstance(value, deque):
+        return deque(map(convert, value), value.maxlen)
+    return type(value)(map(convert, value)) if type(value) in (list, tuple) else value
+
+
+class OptimizerCopy:
+    """Unlike ``load_state_dict``, this keeps the optimizer's tensors and groups, which others refer to."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], vault: Vault) -> None:
+        self._kept = [
+            (
+                optimizer,
+                vault.keep(dict(optimizer.state)),
+                vault.keep([{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]),
+                {name: value for name, value in vars(optimizer).items() if type(value) in (int, float)},
+            )
+            for outer in optimizers
+            for optimizer in with_inner_optimizers(outer)
+        ]
+
+    def restore(self) -> None:
+        for optimizer, state, groups, counters in self._kept:
+            optimizer.state.clear()
+            optimizer.state.update(bring_back(state))
+            for group, settings in zip(optimizer.param_groups, groups, strict=False):  # later groups stay
+                group.update(bring_back(settings))
+            vars(optimizer).update(counters)

@@ -1,0 +1,71 @@
+"""Taking back what a forward pass changed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanguard._compat.torch import scale_of
+from lightning_nanguard._compat.torchmetrics import MetricState
+from lightning_nanguard.checks.buffers import SavedBuffers
+from lightning_nanguard.model import parameters_of
+from lightning_nanguard.run import Run
+from lightning_nanguard.tensors import nonfinite_kind
+
+
+class UndoPoint:
+    """The buffers, metrics and module attributes at the start of an accumulation window."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.buffers = SavedBuffers(run.model)
+        self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
+        self._metrics: list[MetricState] = []
+        self._forget_logged: Callable[[bool], None] | None = None
+
+    def capture(self) -> None:
+        model = self.run.model
+        self.buffers.capture()
+        self.attributes = [(module, module.__dict__.copy()) for module in model.custom_modules]
+        self._metrics = [MetricState(metric) for metric in model.metrics]
+        self._forget_logged = self.run.capture_logged()
+
+    def drop_step(self, optimizer: Optimizer | None, take_back: Callable[[], None] | None) -> None:
+        if take_back is not None:
+            take_back()
+        self.restore()
+        for parameter in parameters_of(optimizer):
+            parameter.grad = None
+        scaler = self.run.scaler
+        if scaler is not None and scale_of(scaler) is not None:
+            scaler.update(scaler.get_scale())  # forgets this step, and keeps the scale
+
+    def restore(self) -> None:
+        self.buffers.restore()
+        self.restore_metrics()
+        # Counters and the like move on, but a carried state such as an RNN's would fail every later step.
+        for module, before in self.attributes:
+            for name, value in before.items():
+                if _is_nan(vars(module).get(name)) and not _is_nan(value):
+                    vars(module)[name] = value
+
+    def rewind_for_replay(self) -> None:
+        """Only for a sandbox, which brings the present back."""
+        self.buffers.restore()
+        for module, before in self.attributes:
+            vars(module).update(before)
+        for state in self._metrics:
+            state.restore()
+
+    def restore_metrics(self, only_nonfinite: bool = False) -> None:
+        for state in self._metrics:
+            if not only_nonfinite or state.holds_nan():
+                state.restore()
+        if self._forget_logged is not None:
+            self._forget_logged(only_nonfinite)
+
+
+def _is_nan(value: object) -> bool:
+    items = value if isinstance(value, tuple) else (value,)
+    return any(isinstance(item, Tensor) and nonfinite_kind(item) == "NaN" for item in items)

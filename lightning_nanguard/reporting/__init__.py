@@ -1,0 +1,1 @@
+"""Who gets told: the console, loggers and files."""

@@ -1,0 +1,46 @@
+"""Messages that a progress bar doesn't overwrite, through the ``lightning_nanguard`` logger."""
+
+import logging
+import sys
+
+from tqdm import tqdm
+
+from lightning_nanguard.incident import Incident
+from lightning_nanguard.reporting.text import printable
+
+logger = logging.getLogger("lightning_nanguard")
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        streams = [getattr(handler, "stream", None) for handler in logging.getLogger().handlers]
+        if logger.propagate and any(stream in (sys.stdout, sys.stderr) for stream in streams):
+            return  # the application prints it
+        incident = getattr(record, "incident", None)
+        if incident is not None and _in_notebook():
+            sys.modules["IPython"].display.display(
+                {"text/html": incident._repr_html_(), "text/plain": str(incident)}, raw=True
+            )
+        else:
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
+def _in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+def say(message: str, level: int = logging.WARNING, incident: Incident | None = None) -> None:
+    try:
+        with tqdm.external_write_mode(file=sys.stderr):
+            logger.log(level, "%s", "\n".join(map(printable, message.split("\n"))), extra={"incident": incident})
+    except (OSError, ValueError):  # a closed or broken stream leaves nowhere to complain
+        pass
+
+
+def show(incident: Incident) -> None:
+    say(f"\n{incident}\n", incident=incident)
+
+
+logger.addHandler(_ConsoleHandler())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)

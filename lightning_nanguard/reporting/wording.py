@@ -1,0 +1,37 @@
+"""The sentences that say what the guard did, and what to do next."""
+
+from collections.abc import Iterator
+
+from lightning_nanguard.incident import Incident
+from lightning_nanguard.options import Options
+from lightning_nanguard.recovery.policy import Decision, Fault
+
+
+def why_no_replay(options: Options) -> str:
+    if options.diagnose == "auto":
+        return "a sharded model is not replayed by default. Pass diagnose=True to find the op."
+    return "not looked for, since diagnose=False."
+
+
+def action(incident: Incident, decision: Decision, fault: Fault, options: Options) -> Iterator[tuple[str, str]]:
+    if fault.was_applied and not fault.poisoned:
+        done = "DeepSpeed had already applied the update. The weights are finite."
+    elif decision.outcome == "warned":
+        done = 'Nothing was changed, as action="warn" asks.'
+    elif decision.restore is not None:
+        done = f"Returned to step {decision.restore} and lost {incident.lost_steps} steps."
+        if decision.outcome == "rolled_back" and options.rollback_lr_factor != 1:
+            done += f" The learning rates are multiplied by {options.rollback_lr_factor:g}."
+    elif fault.poisoned:
+        done = "Do not keep this model."
+    else:
+        done = "The step was dropped; weights, optimizer and buffers are as they were before it."
+    yield "Action", f"{decision.reason} {done}".strip()
+    if decision.outcome == "raised" and decision.reason:
+        if fault.bad_data and not fault.poisoned:
+            yield "Next", "The data is corrupt. Fix or filter it, or raise max_consecutive_skips."
+        else:
+            yield (
+                "Next",
+                "Fix the cause that the first report names, or lower the learning rate, and resume from a checkpoint.",
+            )

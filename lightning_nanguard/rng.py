@@ -1,0 +1,60 @@
+"""The random state that a step can draw from."""
+
+import random
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(slots=True)
+class RandomState:
+    cpu: Tensor
+    device: torch.device
+    on_device: Tensor | None
+    python: tuple[Any, ...]
+    numpy: Any
+    generators: list[tuple[torch.Generator, Tensor]]
+
+    @classmethod
+    def capture(cls, device: torch.device, generators: Sequence[torch.Generator] = ()) -> "RandomState":
+        backend = _backend(device)
+        numpy_random = sys.modules.get("numpy.random")
+        return cls(
+            cpu=torch.get_rng_state(),
+            device=device,
+            on_device=backend and backend.get_rng_state(device),
+            python=random.getstate(),
+            numpy=numpy_random and numpy_random.get_state(legacy=False),
+            generators=[(generator, generator.get_state()) for generator in generators],
+        )
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.cpu)
+        if self.on_device is not None:
+            _backend(self.device).set_rng_state(self.on_device, self.device)
+        random.setstate(self.python)
+        if self.numpy is not None:
+            import_module("numpy.random").set_state(self.numpy)
+        for generator, state in self.generators:
+            generator.set_state(state)
+
+    def diverge(self) -> None:
+        """Move every generator far enough on for the same code to draw other numbers."""
+        for device in {torch.device("cpu"), self.device}:
+            torch.rand(997, device=device)
+        for generator, _ in self.generators:
+            torch.rand(997, generator=generator, device=generator.device)
+        random.getrandbits(997 * 32)
+        if self.numpy is not None:
+            import_module("numpy.random").random(997)
+
+
+def _backend(device: torch.device) -> Any:
+    """Return the module of this one device's generator. Reading every GPU would open a context on each."""
+    backend = None if device.type == "cpu" else getattr(torch, device.type, None)
+    return backend if hasattr(backend, "get_rng_state") else None

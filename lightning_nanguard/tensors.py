@@ -1,0 +1,57 @@
+"""One view of the numbers in any kind of tensor, for the paths that may stall the host."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard._compat.torch import local_shard, sparse_values
+
+Kind = Literal["NaN", "Inf", "-Inf"]
+
+
+def can_be_nonfinite(tensor: Tensor) -> bool:
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return is_float and not tensor.is_meta and not torch.nn.parameter.is_lazy(tensor)
+
+
+def real_values(tensor: Tensor) -> Tensor:
+    """Return the values that this rank stores, as a real strided tensor that shares their memory."""
+    tensor = local_shard(tensor)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        tensor = sparse_values(tensor)
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    return tensor
+
+
+def comparable(tensor: Tensor) -> Tensor:
+    """Return :func:`real_values` in a dtype that has kernels, which 8-bit floats lack."""
+    values = real_values(tensor)
+    return values.float() if values.element_size() == 1 else values
+
+
+def nonfinite_kind(tensor: Tensor) -> Kind | None:
+    """Return the worst value that the tensor holds, or ``None`` if it is finite."""
+    if not can_be_nonfinite(tensor):
+        return None
+    values = comparable(tensor.detach())
+    if values.numel() == 0 or abs(values.sum().item()) < torch.inf:  # a sum is far quicker than isfinite
+        return None
+    low, high = (bound.item() for bound in values.aminmax())
+    if high != high or low != low:
+        return "NaN"
+    return "Inf" if high == torch.inf else "-Inf" if low == -torch.inf else None
+
+
+def count_infinities(tensor: Tensor) -> int:
+    return int(comparable(tensor.detach()).isinf().sum())
+
+
+def size_in_bytes(tensor: Tensor) -> int:
+    values = real_values(tensor)
+    return values.numel() * values.element_size()
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"

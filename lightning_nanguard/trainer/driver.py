@@ -1,0 +1,220 @@
+"""Drives the engine from inside a fit, and owns every patch on the Trainer.
+
+Hooks can watch a step but not cancel it. So the check raises out of the optimizer's closure, and a wrapper around
+``strategy.optimizer_step`` catches that before anything is updated.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanguard._compat import lightning as compat
+from lightning_nanguard._compat.torch import unscales_in_step
+from lightning_nanguard.checks.failure import Failure
+from lightning_nanguard.engine import Engine
+from lightning_nanguard.incident import Incident
+from lightning_nanguard.patches import patched
+from lightning_nanguard.recovery.closures import EarlyMovers
+from lightning_nanguard.trainer.run import TrainerRun
+
+
+class DropStep(BaseException):
+    """It is no ``Exception``, so that an optimizer's or a module's own handlers let it through."""
+
+    def __init__(self, failure: Failure | None) -> None:
+        self.failure = failure
+
+
+class Driver:
+    """For automatic optimization."""
+
+    run_type = TrainerRun
+
+    def __init__(self, run: TrainerRun, engine: Engine, is_attached: Callable[[], bool]) -> None:
+        self.run, self.engine, self.trainer = run, engine, run.trainer
+        self.is_attached = is_attached
+        """False while the Tuner runs its own loop, which takes the callbacks away but not the patches."""
+        self.rate_factor = engine.ledger.rate_factor
+        self.changes_run = engine.options.action != "warn"
+        self.movers = EarlyMovers()
+        self.patches = ExitStack()
+        self.checkpoint_patch = ExitStack()
+        self.batch_patches = ExitStack()
+        self.is_interrupted = False
+        self.dropped = False
+        """Whether this batch's latest optimizer step was dropped."""
+        self._is_window_void = False
+        """A rollback came between two of its micro-batches."""
+        self._closure_calls = 0
+
+    def install(self) -> None:
+        strategy = self.trainer.strategy
+        self._wrap(self.patches, strategy, "training_step", self.training_step)
+        self._wrap(self.patches, strategy, "optimizer_step", self.optimizer_step)
+        self._wrap(self.patches, *compat.scheduler_updates(self.trainer), self._update_schedulers)
+        self._wrap(self.checkpoint_patch, self.trainer, "save_checkpoint", self._save_checkpoint)
+        self.patches.callback(self.run.close)
+        self.patches.callback(self.batch_patches.close)
+
+    def uninstall(self) -> None:
+        self.patches.close()
+        self.checkpoint_patch.close()
+
+    def interrupt(self) -> None:
+        """Undo the patches. The one on checkpoints waits for ModelCheckpoint, whose ``on_exception`` comes later."""
+        self.is_interrupted = True
+        self.patches.close()
+        strategy = self.trainer.strategy
+        on_exception = strategy.on_exception
+
+        def finish(exception: BaseException) -> None:
+            self.uninstall()
+            on_exception(exception)
+
+        self.checkpoint_patch.enter_context(patched(strategy, on_exception=finish))
+
+    def _wrap(self, stack: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs) if self.is_attached() else original(*args, **kwargs)
+
+        stack.enter_context(patched(owner, **{name: dispatch}))
+
+    def on_batch_start(self) -> None:
+        self.batch_patches.close()
+        self.dropped = False
+        self.run.steps_in_batch = 0
+        self.engine.prepare(self.run.position)
+        self.apply_rate_factor()
+
+    def apply_rate_factor(self) -> None:
+        self.rate_factor.apply(self.run.optimizers)
+
+    def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.run.takes_batch_idx = len(args) > 1
+        if self._closure_calls:  # the optimizer evaluates the same batch again
+            del self.engine.window[-1:]
+        self.engine.begin(args[0], self.run.position)
+        return original(*args, **kwargs)
+
+    def on_loss(self, loss: Tensor) -> None:
+        self.engine.record_loss(loss)
+
+    def on_gradients(self) -> None:
+        if compat.is_accumulating(self.trainer):
+            self.engine.record_gradients()
+
+    def on_batch_end(self) -> None:
+        if not self.engine.window:
+            return
+        if compat.runs_forward_only(self.trainer):
+            self.settle()
+        else:
+            self.engine.record_end()
+
+    def settle(self) -> None:
+        """Judge a window that no optimizer step will end."""
+        if self.engine.window:
+            failure = self.engine.check(None)
+            self.engine.accept(None, has_updated=False) if failure is None else self.engine.reject(None, failure)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self.run.is_stopped or self._is_window_void:
+            raise DropStep(None)
+        if not self.engine.window:
+            return
+        self._closure_calls += 1
+        failure = self.engine.check(optimizer, still_scaled=unscales_in_step(optimizer))
+        if failure is not None and self.changes_run:
+            raise DropStep(failure)
+        if failure is not None:
+            self.engine.reject(optimizer, failure)
+        self.apply_rate_factor()
+
+    def optimizer_step(
+        self, original: Callable[..., Any], optimizer: Optimizer, closure: Any, *args: Any, **kw: Any
+    ) -> Any:
+        module = self.run.module
+        hook = compat.current_hook(module)
+        take_back = self.movers.before_step(optimizer) if self.changes_run else None
+
+        def watched_closure() -> Any:
+            self.movers.before_closure(optimizer)
+            return closure()
+
+        try:
+            result = original(optimizer, watched_closure, *args, **kw)
+        except DropStep as drop:
+            failure = drop.failure
+        else:
+            if self.engine.window:
+                self.engine.accept(optimizer)
+            return result
+        finally:
+            self._closure_calls = 0
+        compat.set_current_hook(module, hook)
+        compat.set_global_step(self.trainer, self.trainer.global_step)
+        self.drop(optimizer, failure, take_back)
+        compat.cancel_next_increment(self.trainer)
+        return None
+
+    def drop(
+        self, optimizer: Optimizer | None, failure: Failure | None, take_back: Callable[[], None] | None
+    ) -> Incident | None:
+        self.dropped, self._is_window_void = True, False
+        self._undo_after_batch_end()
+        if failure is not None:
+            return self.engine.reject(optimizer, failure, take_back)
+        self.engine.discard(optimizer, take_back)
+        return None
+
+    def _undo_after_batch_end(self) -> None:
+        """Modules and callbacks also log from ``on_train_batch_end``, and the module's hook runs last."""
+        hook = self.run.module.on_train_batch_end
+
+        def undo_again(*args: Any, **kwargs: Any) -> None:
+            self.batch_patches.close()
+            hook(*args, **kwargs)
+            self.undo_late_metrics()
+
+        self.batch_patches.close()
+        self.batch_patches.enter_context(patched(self.run.module, on_train_batch_end=undo_again))
+
+    def undo_late_metrics(self) -> None:
+        self.engine.undo.restore_metrics()
+
+    def _update_schedulers(self, original: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
+        if interval == "step" and self.dropped:
+            return
+        if self.rate_factor.value == 1.0:
+            original(interval, *args, **kwargs)
+            return
+        with self.rate_factor.lifted(self.run.optimizers):
+            original(interval, *args, **kwargs)
+
+    def verify(self) -> Incident | None:
+        is_mid_window = bool(self.engine.window)
+        incident = self.engine.verify(None if self.is_interrupted else self.run.upcoming)
+        if incident is not None and incident.restored_step is not None:
+            self._is_window_void = is_mid_window and not self.run.is_stopped
+            self.dropped = True
+        return incident
+
+    def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            if self.is_interrupted and self.changes_run:
+                if not self.engine.rescue():
+                    self.engine.reporter.announce("checkpoint", "wrote no checkpoint, since the state is non-finite.")
+                    return
+            else:
+                self.verify()
+            with self.rate_factor.lifted(self.run.optimizers):
+                original(*args, **kwargs)
+        except BaseException:
+            if self.is_interrupted:  # Lightning won't reach the hook that would undo the last patch
+                self.uninstall()
+            raise

@@ -1,0 +1,81 @@
+"""Small models with a known truth, most re-created from public bug reports. The truths are model-labelled."""
+
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from lightning_nanguard import NaNGuard, NonFiniteError
+from tests.helpers import make_trainer
+
+CASES = sorted((Path(__file__).parent / "cases").glob("*.py"))
+CPU_ONLY = ("gumbel_softmax_masked", "fp16_attention_overflow", "healthy_grad_scaler_warmup")  # by seed or autocast
+
+
+def load_case(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    case = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(case)
+    return case
+
+
+def tensors(model, optimizers=()):
+    found = dict([*model.named_parameters(), *model.named_buffers()])
+    for i, optimizer in enumerate(optimizers):
+        for j, state in optimizer.state_dict()["state"].items():
+            found |= {f"optimizer{i}.{j}.{key}": value for key, value in state.items() if hasattr(value, "shape")}
+    return {name: tensor.detach().to_dense().cpu().clone() for name, tensor in found.items()}
+
+
+def train(case, *guard, **overrides):
+    model, loader, kwargs = case.build()
+    before, gave_up = tensors(model), False
+    trainer = make_trainer(*kwargs.pop("callbacks", []), *guard, **kwargs | overrides)
+    try:
+        trainer.fit(model, loader)
+    except NonFiniteError:
+        gave_up = True
+    return before, tensors(model, trainer.optimizers), gave_up
+
+
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_case_is_protected_and_diagnosed(path, accelerator):
+    if accelerator == "mps" or (accelerator != "cpu" and path.stem in CPU_ONLY):
+        pytest.skip("the case's truth holds on another device")
+    if path.stem.startswith("library"):
+        pytest.importorskip("transformers")
+    case, guard = load_case(path), NaNGuard()
+    truth = case.TRUTH
+    before, after, gave_up = train(case, guard, accelerator=accelerator)
+    flagged = sorted({incident.batch_idx for incident in guard.incidents})
+
+    if not truth["bad_batches"]:
+        assert not flagged
+        plain = train(case, accelerator=accelerator)[1]
+        assert all(tensor.equal(after[name]) for name, tensor in plain.items())
+        return
+    if truth.get("persistent"):
+        assert flagged[:1] == truth["bad_batches"]
+        assert gave_up or any(incident.outcome == "rolled_back" for incident in guard.incidents)
+    else:
+        assert flagged == truth["bad_batches"]
+        assert not gave_up
+    for name, tensor in after.items():
+        assert tensor.isfinite().all() or not before[name].isfinite().all(), name
+    assert_truth(path, truth, guard.incidents[0].culprit)
+    json.dumps(guard.incidents[0].to_dict(), allow_nan=False)
+
+
+def assert_truth(path, truth, culprit):
+    for field in ("phase", "module"):
+        if (expected := truth.get(field)) is not None:
+            assert getattr(culprit, field) in (expected if isinstance(expected, list) else [expected])
+    if truth.get("tensor"):
+        assert truth["tensor"] in culprit.tensor
+    if truth.get("op"):
+        assert any(name.replace("_", "") in culprit.op.lower().replace("_", "") for name in truth["op"])
+        assert Path(culprit.file) == path
+        assert "# culprit" in path.read_text().splitlines()[culprit.line - 1]
+    assert list(culprit.rows or []) == (truth.get("rows") or [])
