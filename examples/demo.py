@@ -66,10 +66,9 @@ def train(name, callbacks):
 
 
 if __name__ == "__main__":
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
     plain, guarded = train("plain", []), train("guarded", [NaNGuard()])
     print(f"\nAccuracy without the guard: {plain:.1%}\nAccuracy with the guard:    {guarded:.1%}")
-    print(
-        f"\nTo see the alerts in TensorBoard:\n  {shlex.quote(sys.executable)} -m tensorboard.main --logdir lightning_logs"
-    )
+    print("\nTo see the alerts in TensorBoard:")
+    print(" ", shlex.join([sys.executable, "-m", "tensorboard.main", "--logdir", "lightning_logs"]))

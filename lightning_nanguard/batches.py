@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import enum
-import json
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from types import ModuleType
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Converter = Callable[[str, Any], Any]
 ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 _MAX_DEPTH = 12
 _OBJECT_DEPTH = 4  # an arbitrary object uses up more depth, since it may lead to a whole dataset
@@ -23,7 +23,7 @@ def is_array(value: object) -> bool:
 
 
 def item_path(path: str, key: object) -> str:
-    return f"{path}[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else key}]"
+    return f'{path}["{key}"]' if isinstance(key, str) else f"{path}[{key}]"
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -36,47 +36,58 @@ def is_record(value: object) -> bool:
     """Say whether an object is a bag of data, as opposed to code or a source of more data."""
     opaque = ModuleType | enum.Enum | Iterator | torch.utils.data.Dataset | torch.utils.data.DataLoader
     has_fields = dataclasses.is_dataclass(value) or hasattr(value, "__dict__")
-    return has_fields and not isinstance(value, opaque) and not isinstance(value, type | torch.nn.Module)
+    is_code = isinstance(value, type | torch.nn.Module) or (callable(value) and not hasattr(value, "to"))
+    return has_fields and not is_code and not isinstance(value, opaque)
 
 
-def map_leaves(value: Any, convert: Callable[[str, Any], Any], path: str = "batch", depth: int = 0) -> Any:
-    """Rebuild a batch, passing its tensors, arrays and lists of plain values through ``convert(path, leaf)``."""
+def map_leaves(batch: Any, convert: Converter, leaf_length: int | None = None) -> Any:
+    """Rebuild a batch, passing its tensors, arrays and lists of plain values through ``convert(path, leaf)``.
+
+    A nested list or tuple of ``leaf_length`` items counts as a leaf too.
+    """
+    return _visit(batch, "batch", 0, convert, leaf_length)
+
+
+def _visit(value: Any, path: str, depth: int, convert: Converter, leaf_length: int | None) -> Any:
     if isinstance(value, Tensor):
         return convert(path, value)
     if type(value) in ATOMS or depth > _MAX_DEPTH:
         return value
     if isinstance(value, list | tuple):
-        return _map_sequence(value, convert, path, depth + 1)
+        if hasattr(value, "_fields"):
+            named = zip(value._fields, value, strict=True)
+            return value._make(_visit(item, f"{path}.{name}", depth + 1, convert, leaf_length) for name, item in named)  # type: ignore[union-attr]
+        if ATOMS.issuperset(map(type, value)) or (depth > 0 and len(value) == leaf_length):
+            return convert(path, value)
+        return type(value)(
+            [_visit(item, f"{path}[{i}]", depth + 1, convert, leaf_length) for i, item in enumerate(value)]
+        )
+    if isinstance(value, MutableMapping):
+        mapping = _shallow_copy(value)
+        for key, item in value.items():
+            mapping[key] = _visit(item, item_path(path, key), depth + 1, convert, leaf_length)
+        return mapping
     if is_array(value):
         return convert(path, value)
-    if isinstance(value, MutableMapping):
-        mapping = copy.copy(value)
-        if not isinstance(value, dict):  # else a shallow copy may share its storage with the original
-            vars(mapping).update({key: copy.copy(held) for key, held in vars(value).items() if type(held) is dict})
-        for key, item in value.items():
-            mapping[key] = map_leaves(item, convert, item_path(path, key), depth + 1)
-        return mapping
-    if not is_record(value) or (callable(value) and not hasattr(value, "to")):
+    if not is_record(value):
         return value
     record = copy.copy(value)
     depth += 1 if dataclasses.is_dataclass(value) else _OBJECT_DEPTH
     for name, item in attributes_of(value).items():
-        object.__setattr__(record, name, map_leaves(item, convert, f"{path}.{name}", depth))
+        object.__setattr__(record, name, _visit(item, f"{path}.{name}", depth, convert, leaf_length))
     return record
 
 
-def _map_sequence(value: Any, convert: Callable[[str, Any], Any], path: str, depth: int) -> Any:
-    if hasattr(value, "_fields"):
-        named = zip(value._fields, value, strict=True)
-        return value._make(map_leaves(item, convert, f"{path}.{name}", depth) for name, item in named)
-    if ATOMS.issuperset(map(type, value)):
-        return convert(path, value)
-    return type(value)([map_leaves(item, convert, f"{path}[{i}]", depth) for i, item in enumerate(value)])
+def _shallow_copy(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+    result = copy.copy(mapping)
+    if not isinstance(mapping, dict):  # the copy may still share the dict that holds the items
+        vars(result).update({name: held.copy() for name, held in vars(mapping).items() if type(held) is dict})
+    return result
 
 
-def leaves(batch: Any) -> dict[str, Any]:
+def leaves(batch: Any, leaf_length: int | None = None) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    map_leaves(batch, lambda path, leaf: found.setdefault(path, leaf))
+    map_leaves(batch, found.setdefault, leaf_length)
     return found
 
 

@@ -120,7 +120,9 @@ class NaNGuard(_Callback):
             self._ledger.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_driver": None, "_metrics": None, "_spawned_from": spawn.address_of(self._ledger)}
+        # Lightning binds log and log_dict to the module at each fit, and they would drag it along.
+        state = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        return state | {"_driver": None, "_metrics": None, "_spawned_from": spawn.address_of(self._ledger)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

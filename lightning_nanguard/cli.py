@@ -102,8 +102,10 @@ def _replay(arguments: argparse.Namespace) -> int:
 
     # The user's code may print, and JSON needs stdout to itself.
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        model = build_model(arguments.model, load(arguments.bundle))
-        loss_fn = arguments.loss and build_loss(arguments.loss, model)
+        bundle = load(arguments.bundle)
+        model = build_model(arguments.model, bundle)
+        loss_fn = arguments.loss and build_loss(arguments.loss, model, bundle)
+        del bundle  # replay loads its own, and the weights may be large
         incident = replay(arguments.bundle, model, loss_fn, debug=arguments.pdb)
     if arguments.json:
         print(

@@ -124,7 +124,7 @@ def cause_of(incident: Incident) -> tuple[Any, ...]:
     """Return a key that is equal for repeats of one fault."""
     culprit = incident.culprit
     if culprit is None:
-        return (incident.check,)
+        return (incident.check, incident.reproduced is None)
     return (culprit.phase, culprit.module, culprit.op, culprit.file, culprit.line, culprit.tensor)
 
 

@@ -1,6 +1,5 @@
 """Diagnosis outside a run: of a batch in hand, or of a saved bundle."""
 
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -13,9 +12,9 @@ from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.diagnosis import bundle as bundles
 from lightning_nanguard.diagnosis import culprits
 from lightning_nanguard.diagnosis.debugger import stop_at
-from lightning_nanguard.diagnosis.investigator import diagnosis_of, find_rows
+from lightning_nanguard.diagnosis.investigator import add_rows, diagnosis_of, reproduce
 from lightning_nanguard.diagnosis.precision import Precision
-from lightning_nanguard.diagnosis.replay import Scene, Variation, attempt
+from lightning_nanguard.diagnosis.replay import Scene
 from lightning_nanguard.incident import Incident
 from lightning_nanguard.model import ModelIndex, ModelLike
 from lightning_nanguard.plain.step import LossFunction, LossStep
@@ -102,14 +101,12 @@ def _step_of(contents: dict[str, Any], model: ModelIndex, loss_fn: Callable[...,
 
 
 def _examine(scene: Scene, debug: bool) -> Incident | None:
-    position, fill = scene.window[scene.index].position._asdict(), 0.0
-    result = attempt(scene, Variation(with_earlier_batches=True))
-    if result.check is None and result.error is None and result.has_allocated:
-        fill = math.nan
-        result = attempt(scene, Variation(with_earlier_batches=True, fill=fill))
+    position, result = scene.window[scene.index].position._asdict(), reproduce(scene)
     if result.check is None:
         if result.error is not None:
             raise result.error
+        if result.has_loss and not result.has_gradients:
+            raise ValueError("The loss does not depend on this model's parameters. `loss_fn` must use `model`.")
         poison = StateCheck(scene.model).find()
         if poison is None:
             return None
@@ -117,9 +114,7 @@ def _examine(scene: Scene, debug: bool) -> Incident | None:
         return Incident(**position, check=poison.check, outcome="warned", summary=poison.summary, culprit=culprit)
 
     diagnosis = diagnosis_of(result, scene)
-    culprit = diagnosis.culprit
-    if culprit is not None and culprit.phase in ("forward", "backward", "grad_norm"):
-        culprit = culprits.with_rows(culprit, find_rows(scene, result, fill))
+    culprit = diagnosis.culprit and add_rows(diagnosis.culprit, scene, result)
     incident = Incident(
         **position,
         check=result.check,
@@ -133,5 +128,7 @@ def _examine(scene: Scene, debug: bool) -> Incident | None:
     if debug:
         console.show(incident)
         site = result.origin and (result.origin.root.site or result.origin.root.first_use)
-        stop_at(scene, site, fill) if site else console.say("NaNGuard: no op is guilty, so there is nowhere to stop.")
+        stop_at(scene, site, result.fill) if site else console.say(
+            "NaNGuard: no op is guilty, so there is nowhere to stop."
+        )
     return incident

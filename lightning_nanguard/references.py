@@ -23,12 +23,29 @@ def replay_command(bundle: str, model: nn.Module | None, loss_fn: Callable[..., 
     program = ["nanguard"] if shutil.which("nanguard") else [sys.executable, "-m", "lightning_nanguard"]
     if loss_fn is None:
         return shlex.join([*program, "replay", bundle, "--model", _reference(type(model)) or "MODULE:FACTORY"])
-    function = inspect.unwrap(loss_fn.func if isinstance(loss_fn, partial) else getattr(loss_fn, "__func__", loss_fn))
-    # A loss function that takes only the batch uses a global model, and that is the one to load.
-    instance = next((name for name, value in getattr(function, "__globals__", {}).items() if value is model), None)
-    model_name = _reference(function, instance) if instance and model is not None else _reference(type(model))
+    function, instance = _plain_function(loss_fn), global_name_of(model, loss_fn)
+    model_name = _reference(type(model)) if _needs_no_arguments(type(model)) else None
+    model_name = model_name or (instance and _reference(function, instance)) or "MODULE:FACTORY"
     loss_name = _reference(function) or "MODULE:FUNCTION"
-    return shlex.join([*program, "replay", bundle, "--model", model_name or "MODULE:FACTORY", "--loss", loss_name])
+    return shlex.join([*program, "replay", bundle, "--model", model_name, "--loss", loss_name])
+
+
+def global_name_of(model: object, loss_fn: Callable[..., Any]) -> str | None:
+    """Return the name by which a loss function that takes only the batch finds its model."""
+    names = getattr(_plain_function(loss_fn), "__globals__", {})
+    return next((name for name, value in names.items() if value is model and model is not None), None)
+
+
+def _plain_function(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+    return inspect.unwrap(loss_fn.func if isinstance(loss_fn, partial) else getattr(loss_fn, "__func__", loss_fn))
+
+
+def _needs_no_arguments(kind: type) -> bool:
+    try:
+        inspect.signature(kind).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _reference(definition: Any, name: str | None = None) -> str | None:
@@ -63,12 +80,14 @@ def build_model(reference: str, bundle: dict[str, Any]) -> Any:
     return model.to(bundle["device"]) if is_here and isinstance(model, nn.Module) else model
 
 
-def build_loss(reference: str, model: Any) -> Callable[[Any], Any]:
+def build_loss(reference: str, model: Any, bundle: dict[str, Any]) -> Callable[[Any], Any]:
     function = _resolve(reference)
     try:
         inspect.signature(function).bind("batch")
     except TypeError:
         return partial(function, model)
+    if name := bundle["step"].get("model_global"):  # a script may make its model only when it is run
+        getattr(_plain_function(function), "__globals__", {})[name] = model
     return function
 
 

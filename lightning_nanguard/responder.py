@@ -18,7 +18,7 @@ from lightning_nanguard.options import Options
 from lightning_nanguard.recovery.policy import Decision, Fault, Policy
 from lightning_nanguard.recovery.snapshots import Snapshots
 from lightning_nanguard.recovery.undo import UndoPoint
-from lightning_nanguard.references import replay_command
+from lightning_nanguard.references import global_name_of, replay_command
 from lightning_nanguard.reporting import text, wording
 from lightning_nanguard.reporting.reporter import Reporter
 from lightning_nanguard.run import Position, Run
@@ -179,13 +179,14 @@ class Responder:
         }
         left_out: list[str] = []
         contents = bundle.pack(scene, incident, self.undo.buffers.values(), attributes, left_out)
+        loss_fn = scene.step.function if contents["step"]["kind"] == "loop" else None
+        contents["step"]["model_global"] = loss_fn and global_name_of(model.user_module, loss_fn)
         stem = f"step-{incident.global_step}" + f"-rank-{ranks.rank}" * (ranks.size > 1)
         path = self.reporter.folder.save_bundle(contents, stem)
         if contents["weights"] is None:
             incident = _noted(incident, "Bundle", "leaves out the weights, since the model is sharded.")
         if left_out:
             incident = _noted(incident, "Bundle", "leaves out what can't be stored: " + "; ".join(left_out[:3]) + ".")
-        loss_fn = scene.step.function if contents["step"]["kind"] == "loop" else None
         return _noted(replace(incident, bundle=path), text.COMMAND, replay_command(path, model.user_module, loss_fn))
 
 

@@ -1,4 +1,4 @@
-"""Anomaly mode says DivBackward0, in a model full of divisions. The report gives the line, and how the gradients grew."""
+"""Anomaly mode says DivBackward0, among many divisions. The report gives the line, and how the gradients grew."""
 
 import torch
 

@@ -14,7 +14,7 @@ from lightning_nanguard.checks.failure import Poison
 from lightning_nanguard.diagnosis.hints import STATE_HINTS, hint_for
 from lightning_nanguard.diagnosis.origins import Operand, Origin
 from lightning_nanguard.diagnosis.provenance import nonfinite
-from lightning_nanguard.diagnosis.replay import Attempt
+from lightning_nanguard.diagnosis.replay import Attempt, Scene
 from lightning_nanguard.diagnosis.rows import Rows, rows_of_input
 from lightning_nanguard.diagnosis.sites import Line, Site
 from lightning_nanguard.incident import Culprit, Phase
@@ -24,14 +24,18 @@ from lightning_nanguard.tensors import Kind, comparable, describe
 Evidence = tuple[str, str]
 
 
-def of_attempt(attempt: Attempt, model: ModelIndex, batch: Any, rank: int) -> Culprit | None:
+def of_attempt(attempt: Attempt, scene: Scene) -> Culprit | None:
+    model, rank = scene.model, scene.ranks.rank
     if attempt.largest is not None:
         return of_norm(*attempt.largest, rank, model)
     if attempt.origin is None:
         return None
     origin = attempt.origin.root
     if origin.tensor is not None and origin.source == "input":
-        return of_input(batch, origin.tensor, origin.kind, rank)
+        culprit = of_input(scene.window[scene.index].batch, origin.tensor, origin.kind, rank)
+        # Where good batches hold such values too, most of the rows with one are innocent.
+        is_usual = (origin.tensor, origin.kind == "NaN") in scene.usual_inputs
+        return with_rows(culprit, Rows()) if is_usual else culprit
     if origin.tensor is not None:
         phase: Phase = "buffer" if origin.source == "buffer" else "parameter"
         why = ("Why", f"it holds {origin.kind} at {list(origin.first_index)}, which reached {attempt.reached}")
@@ -96,8 +100,8 @@ def of_poison(poison: Poison, model: ModelIndex, optimizers: Sequence[Optimizer]
 
 
 def with_rows(culprit: Culprit, rows: Rows) -> Culprit:
-    evidence = (("Rows", rows.remark),) if rows.remark else ()
-    return replace(culprit, rows=rows.rows, evidence=culprit.evidence + evidence)
+    evidence = [line for line in culprit.evidence if line[0] != "Rows"] + [("Rows", rows.remark)] * bool(rows.remark)
+    return replace(culprit, rows=rows.rows, evidence=tuple(evidence))
 
 
 def _epsilon_underflows(parameter: Tensor | None, optimizers: Sequence[Optimizer]) -> bool:

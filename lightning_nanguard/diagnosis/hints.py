@@ -29,7 +29,11 @@ class Birth:
 
     def operand(self, position: int) -> Operand:
         operands = self.origin.operands
-        return operands[position] if position < len(operands) else Operand("", None, None, math.nan, math.nan, 0, None)
+        return (
+            operands[position]
+            if 0 <= position < len(operands)
+            else Operand("", None, None, math.nan, math.nan, 0, None)
+        )
 
 
 class Hint(NamedTuple):
@@ -62,6 +66,11 @@ HINTS = (
         lambda b: b.from_mask and not b.in_backward and ("softmax" in b.op or "attention" in b.op),
         "Every entry of a row is masked with -inf, so its softmax is 0/0. Keep one entry of each row visible, or mask "
         "with torch.finfo(dtype).min and zero those rows afterwards.",
+    ),
+    Hint(
+        "fully_masked_sum",
+        lambda b: b.from_mask and b.backward("logsumexp", "logaddexp", "logcumsumexp"),
+        "Every term of this sum is masked with -inf, and its gradient is then 0/0. Mask with a large finite number.",
     ),
     Hint(
         "mask_in_backward",
@@ -131,7 +140,7 @@ HINTS = (
     ),
     Hint(
         "division_by_zero",
-        lambda b: b.forward(*_DIVISIONS, "rsqrt") and 0 in (b.operand(0).value, b.operand(1).value),
+        lambda b: (b.op in _DIVISIONS or b.forward("rsqrt")) and b.operand(len(b.origin.operands) - 1).value == 0,
         "The divisor is 0. Use clamp(min=eps) on it, with an eps that its dtype can hold, or leave such rows out.",
     ),
     Hint(

@@ -10,7 +10,7 @@ from lightning_nanguard._compat.torch import is_compiled
 from lightning_nanguard.checks.failure import Failure
 from lightning_nanguard.diagnosis import culprits
 from lightning_nanguard.diagnosis.replay import Attempt, Scene, Variation, attempt
-from lightning_nanguard.diagnosis.rows import Rows, RowSearch
+from lightning_nanguard.diagnosis.rows import RowSearch
 from lightning_nanguard.incident import Culprit
 
 ALWAYS_REPLAYED = 3
@@ -85,11 +85,7 @@ class Investigator:
 
     def _replay(self, scene: Scene, with_rows: bool) -> Diagnosis:
         ranks = scene.ranks
-        result = attempt(scene, Variation(with_earlier_batches=True))
-        fill = 0.0
-        if not ranks.any(result.check is not None or result.error is not None) and ranks.any(result.has_allocated):
-            fill = math.nan
-            result = attempt(scene, Variation(with_earlier_batches=True, fill=fill))
+        result = reproduce(scene)
         if result.check is None and result.error is not None:
             self.warn("replay", f"could not replay a bad step, and goes on: {result.error!r:.300}")
         own = self._safely(lambda: diagnosis_of(result, scene)) or Diagnosis(remark="the diagnosis failed.")
@@ -97,16 +93,16 @@ class Investigator:
         guilty = min(range(ranks.size), key=lambda rank: _precedence(*by_rank[rank]))
         diagnosis = by_rank[guilty][0]
         culprit = diagnosis.culprit
-        if culprit is None or culprit.phase not in ("forward", "backward", "grad_norm") or not with_rows:
+        if culprit is None or not with_rows:
             return diagnosis
-        rows = None
+        searched = None
         if ranks.rank == guilty:
-            rows = self._safely(lambda: find_rows(scene, result, fill))
+            searched = self._safely(lambda: add_rows(culprit, scene, result))
             ranks.any(False)
         else:
             while ranks.any(False):  # the guilty rank wants another probe, and it may hold a collective
                 attempt(scene, Variation(trace=False))
-        return replace(diagnosis, culprit=culprits.with_rows(culprit, ranks.gather(rows)[guilty] or Rows()))
+        return replace(diagnosis, culprit=ranks.gather(searched)[guilty] or culprit)
 
     def _safely(self, work: Callable[[], T]) -> T | None:
         try:
@@ -116,21 +112,34 @@ class Investigator:
             return None
 
 
+def reproduce(scene: Scene) -> Attempt:
+    """Replay under the tracer. If zeros in uninitialised memory make the failure go away, try NaN there."""
+    result = attempt(scene, Variation(with_earlier_batches=True))
+    if scene.ranks.any(result.check is not None or result.error is not None):
+        return result
+    if scene.ranks.any(result.has_allocated):
+        return attempt(scene, Variation(with_earlier_batches=True, fill=math.nan))
+    return result
+
+
 def diagnosis_of(result: Attempt, scene: Scene) -> Diagnosis:
     if result.check is None and result.error is not None:
         return Diagnosis(remark=f"the replay could not run: {result.error!r:.300}")
     if result.check is None:
         return Diagnosis(None, False, _ONLY_COMPILED if is_compiled(scene.model.modules) else _NOT_REPRODUCED)
-    culprit = culprits.of_attempt(result, scene.model, scene.window[scene.index].batch, scene.ranks.rank)
+    culprit = culprits.of_attempt(result, scene)
     return Diagnosis(culprit, True, "" if culprit else "the replay failed too, but the value could not be traced.")
 
 
-def find_rows(scene: Scene, failure: Attempt, fill: float) -> Rows:
+def add_rows(culprit: Culprit, scene: Scene, failure: Attempt) -> Culprit:
     def probe(variation: Variation) -> Attempt:
         scene.ranks.any(True)
-        return attempt(scene, replace(variation, fill=fill))
+        return attempt(scene, replace(variation, fill=failure.fill))
 
-    return RowSearch(scene.window[scene.index].batch, scene.good_batch, failure, probe).find()
+    if culprit.phase in ("parameter", "buffer"):
+        return culprit
+    rows = RowSearch(scene.window[scene.index].batch, scene.good_batch, failure, probe).find()
+    return culprit if culprit.rows and not rows.rows else culprits.with_rows(culprit, rows)
 
 
 def _precedence(diagnosis: Diagnosis, norm: float) -> tuple[Any, ...]:

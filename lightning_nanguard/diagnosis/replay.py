@@ -17,7 +17,7 @@ from lightning_nanguard.checks.step import overflows
 from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.diagnosis.dispatch import Lockstep, ReplayAborted, ReplayMode
 from lightning_nanguard.diagnosis.origins import Origin
-from lightning_nanguard.diagnosis.sandbox import sandbox
+from lightning_nanguard.diagnosis.sandbox import other_leaves_preserved, sandbox
 from lightning_nanguard.diagnosis.sites import SiteFinder
 from lightning_nanguard.diagnosis.tracer import Tracer
 from lightning_nanguard.incident import Check
@@ -62,7 +62,10 @@ class Attempt:
     parameters: tuple[str, ...] = ()
     largest: tuple[float, str] | None = None
     masks: list[Origin] = field(default_factory=list)
+    fill: float = 0.0
     has_allocated: bool = False
+    has_gradients: bool = False
+    has_loss: bool = False
     error: Exception | None = None
 
     @property
@@ -86,7 +89,7 @@ class Variation:
 
 def attempt(scene: Scene, variation: Variation) -> Attempt:
     """Replay once. Every rank must call this equally often; an error on one of them ends it safely on all."""
-    result, lockstep = Attempt(), Lockstep(scene.ranks)
+    result, lockstep = Attempt(fill=variation.fill), Lockstep(scene.ranks)
     try:
         _replay(scene, variation, lockstep, result)
     except ReplayAborted:
@@ -126,7 +129,7 @@ def _replay(scene: Scene, variation: Variation, lockstep: Lockstep, result: Atte
         micro.rng.restore()
         if variation.other_draws:
             micro.rng.diverge()
-        judge = _Judge(scene, mode, result)
+        judge = _Judge(scene, mode, result, stack)
         with suppress(_LossIsBad):
             _run_step(scene, micro, batch, mode, judge.backward)
         judge.finish(buffers)
@@ -156,8 +159,8 @@ class _LossIsBad(BaseException):
 class _Judge:
     """Blames the origin on the loss, else on the gradients, else on the buffers."""
 
-    def __init__(self, scene: Scene, mode: ReplayMode, result: Attempt) -> None:
-        self.scene, self.mode, self.result = scene, mode, result
+    def __init__(self, scene: Scene, mode: ReplayMode, result: Attempt, stack: ExitStack) -> None:
+        self.scene, self.mode, self.result, self.stack = scene, mode, result, stack
         self.tracer = mode if isinstance(mode, Tracer) else None
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -169,12 +172,17 @@ class _Judge:
                 if self.tracer is not None:  # the other ranks may need this one's collectives
                     self.tracer.is_tracing = False
         if loss.requires_grad:
+            self.result.has_loss = True
+            if not self.scene.model.is_sharded:
+                known = {*self.scene.model.parameter_names, *map(id, self.scene.parameters)}
+                self.stack.enter_context(other_leaves_preserved(loss, known))
             self.scene.backward(loss, *args, **kwargs)
 
     def finish(self, buffers: SavedBuffers) -> None:
         self.result.has_allocated = self.mode.has_allocated
         if self.result.check is not None:
             return
+        self.result.has_gradients = any(parameter.grad is not None for parameter in self.scene.parameters)
         name_of = self.scene.model.name_of
         gradients = {name_of(p): p.grad for p in self.scene.parameters if p.grad is not None}
         norms = dict(zip(gradients, *read(Norms(list(gradients.values()))), strict=True))

@@ -3,7 +3,6 @@
 A probe keeps the batch's shape and some of its rows, fills the rest with healthy ones, and looks for the same origin.
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanguard import batches
+from lightning_nanguard.diagnosis.layout import Layout, layout_of
 from lightning_nanguard.diagnosis.origins import Origin
 from lightning_nanguard.diagnosis.replay import Attempt, Variation
 
@@ -24,33 +23,6 @@ _ONE_BY_ONE = 6
 class Rows:
     rows: tuple[int, ...] | None = None
     remark: str = ""
-
-
-@dataclass(frozen=True)
-class Layout:
-    size: int
-    dims: dict[str, int]
-    """The batch dimension of each leaf that has one."""
-
-
-def layout_of(batch: Any) -> Layout | None:
-    """Find the rows, along the first dimension or, in sequence-first batches, the second."""
-    leaves = batches.leaves(batch)
-    shapes = {path: tuple(leaf.shape) for path, leaf in leaves.items() if hasattr(leaf, "shape") and leaf.ndim}
-    if not shapes or any(path.endswith(".batch_sizes") for path in shapes):  # a PackedSequence interleaves its rows
-        return None
-    leading = Counter(shape[0] for shape in shapes.values())
-    for size, _ in leading.most_common():
-        if all(size in shape[:2] for shape in shapes.values() if shape != (1,)):
-            break
-    else:
-        size, count = leading.most_common(1)[0]
-        if 2 * count <= len(shapes):
-            return None
-    everywhere = all(size in shape[:2] for shape in shapes.values() if shape != (1,))
-    dims = {path: shape.index(size) for path, shape in shapes.items() if size in shape[: 1 + everywhere]}
-    dims |= {path: 0 for path, leaf in leaves.items() if isinstance(leaf, list) and len(leaf) == size}
-    return Layout(size, dims)
 
 
 def rows_of_input(batch: Any, path: str, bad: Tensor) -> Rows:
@@ -135,7 +107,7 @@ class RowSearch:
 
     def _fillers(self, proposed: frozenset[int]) -> Iterator[Callable[[str, int], Any]]:
         """Yield sources of healthy rows. A good batch is best, since copies of a row can fail by being equal."""
-        own, good = batches.leaves(self.batch), batches.leaves(self.good_batch)
+        own, good = self.layout.leaves(self.batch), self.layout.leaves(self.good_batch)
         dims = self.layout.dims
         # Indices that refer to rows would go out of range, which kills a CUDA context.
         indices = [p for p, leaf in own.items() if p not in dims and _is_index(leaf)]
@@ -143,11 +115,11 @@ class RowSearch:
             return
         if all(_same_shape(own[path], good.get(path)) for path in dims):
             self._has_healthy_rows = True
-            yield lambda path, row: good[path][_at(dims[path], row)]
+            yield partial(self.layout.row, good)
             return
 
         def from_donors(donors: list[int], path: str, row: int) -> Any:
-            return own[path][_at(dims[path], row if row in donors else donors[row % len(donors)])]
+            return self.layout.row(own, path, row if row in donors else donors[row % len(donors)])
 
         rows, middle = sorted(self.everything), self.layout.size // 2
         choices = (sorted(self.everything - proposed), rows[:middle], rows[middle:], rows[:1], rows[-1:])
@@ -157,11 +129,7 @@ class RowSearch:
     def _recurs(self, keep: Collection[int]) -> bool:
         keep = frozenset(keep)
         if keep not in self._seen:
-            batch = batches.clone(self.batch)[0]
-            with torch.no_grad():
-                for path, leaf in batches.leaves(batch).items():
-                    for row in self.everything - keep if path in self.layout.dims else ():
-                        leaf[_at(self.layout.dims[path], row)] = self._filler(path, row)
+            batch = self.layout.replace_rows(self.batch, self.everything - keep, self._filler)
             self._seen[keep] = self._probe(Variation(batch=batch))
         return self._seen[keep].key == self.failure.key
 
@@ -181,10 +149,6 @@ def _named(rows: list[int], remark: str) -> Rows:
     return Rows(tuple(rows), f"{shown} {remark}")
 
 
-def _at(dim: int, row: int) -> Any:
-    return row if dim == 0 else (slice(None), row)
-
-
 def _is_index(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.numel() > 1 and leaf.dtype in (torch.int32, torch.int64)
 
@@ -192,4 +156,4 @@ def _is_index(leaf: Any) -> bool:
 def _same_shape(leaf: Any, other: Any) -> bool:
     if type(leaf) is not type(other):
         return False
-    return len(leaf) == len(other) if isinstance(leaf, list) else leaf.shape == other.shape
+    return len(leaf) == len(other) if isinstance(leaf, list | tuple) else leaf.shape == other.shape

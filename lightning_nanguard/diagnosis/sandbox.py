@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -70,6 +70,26 @@ def model_preserved(model: ModelIndex) -> Iterator[None]:
             saved.restore()
         buffers.restore()
         model.reshard()
+
+
+@contextmanager
+def other_leaves_preserved(loss: Tensor, known: Collection[int]) -> Iterator[None]:
+    """Keep ``.grad`` unset on tensors outside the model that the loss depends on, such as a criterion's weights."""
+    seen, waiting, leaves = set(), [loss.grad_fn], []
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+            leaf = getattr(node, "variable", None)
+            if leaf is not None and id(leaf) not in known and leaf.grad is None:
+                leaves.append(leaf)
+    del seen, node, loss  # they hold the graph
+    try:
+        yield
+    finally:
+        for leaf in leaves:
+            leaf.grad = None
 
 
 class _Attributes:

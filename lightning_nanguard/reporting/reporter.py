@@ -16,6 +16,7 @@ from lightning_nanguard.reporting.loggers import Sink
 UNTHINNED_REPEATS = 10
 HIGH_SHARE = 0.05
 DROPS_FOR_A_SHARE = 10
+_ADVICE = "The model never learns from that data, so fix the cause."
 
 
 class Reporter:
@@ -65,7 +66,8 @@ class Reporter:
         self._causes[cause_of(incident)] += 1
         count = self._causes[cause_of(incident)]
         # A repeat that wasn't replayed has no culprit, and nothing new to show.
-        is_new = count == 1 and (incident.culprit is not None or incident.check not in self._explained)
+        was_examined = incident.culprit is not None or incident.reproduced is not None
+        is_new = count == 1 and (was_examined or incident.check not in self._explained)
         self._explained.add(incident.check)
         is_final = incident.outcome in ("stopped", "raised")
         if is_new or is_final:
@@ -86,25 +88,18 @@ class Reporter:
         self._recent.append((ledger.steps, ledger.dropped_steps))
         steps, dropped = ledger.steps - self._recent[0][0], ledger.dropped_steps - self._recent[0][1]
         if len(self._recent) == DROPS_FOR_A_SHARE and dropped > HIGH_SHARE * steps > 0:
-            self.warn("share", _high_share(min(dropped, steps), steps, "the last "))
+            self.warn("share", f"dropped a high share of steps, {min(dropped, steps)} of the last {steps}. {_ADVICE}")
 
     def summary(self, ledger: Ledger) -> None:
         if self.rank != 0 or not self._causes:
             return
         lines = [
-            f"NaNGuard saw {ledger.bad_steps} bad steps. It dropped {ledger.dropped_steps} of {ledger.steps} steps, "
-            f"by {ledger.skipped_steps} skips and {ledger.rollbacks} rollbacks."
+            f"NaNGuard dropped {ledger.dropped_steps} of {ledger.steps} steps (bad steps: {ledger.bad_steps}, "
+            f"skips: {ledger.skipped_steps}, rollbacks: {ledger.rollbacks})."
         ]
         examples = {cause_of(incident): incident for incident in ledger.incidents}
         causes = [(count, examples[cause]) for cause, count in self._causes.most_common(5) if cause in examples]
         lines += [f"  {count:>5} x {text.cause(example)}" for count, example in causes]
         if ledger.dropped_steps > max(2, HIGH_SHARE * ledger.steps):
-            lines.append(f"  It {_high_share(ledger.dropped_steps, ledger.steps, '')}")
+            lines.append(f"  That is a high share, {ledger.dropped_steps / ledger.steps:.0%}. {_ADVICE}")
         console.say("\n".join([*lines, f"  The reports are in {self.folder.url}"]))
-
-
-def _high_share(dropped: int, steps: int, which: str) -> str:
-    return (
-        f"dropped a high share of {which}{steps} steps: {dropped / steps:.0%}. "
-        "The model never learns from that data, so fix the cause."
-    )

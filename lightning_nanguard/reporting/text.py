@@ -49,7 +49,8 @@ def place(culprit: "Culprit") -> str:
 def cause(incident: "Incident") -> str:
     culprit = incident.culprit
     if culprit is None:
-        return printable(f"no culprit named (check: {incident.check})")
+        reason = "not replayed" if incident.reproduced is None else "culprit unknown"
+        return printable(f"a bad {incident.check} ({reason})" if incident.check != "spike" else "a spike")
     return title(culprit) + (f", at {place(culprit)}" if culprit.file else "")
 
 

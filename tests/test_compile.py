@@ -1,0 +1,66 @@
+"""torch.compile with the real inductor back end."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from lightning_nanguard import NaNGuard
+from tests.helpers import ManualNet, Net, assert_identical, fit, make_batches, state_of, without
+
+pytestmark = pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
+compiled_calls = torch.zeros(())
+
+
+class Counting(Net):
+    def forward(self, batch):
+        if torch.compiler.is_compiling():
+            compiled_calls.add_(1)
+        return super().forward(batch)
+
+
+def whole():
+    return torch.compile(Counting())
+
+
+def parts():
+    model = Counting()
+    model.body, model.root = torch.compile(model.body), torch.compile(model.root)
+    model.forward = torch.compile(model.forward)
+    return model
+
+
+def manual():
+    return torch.compile(ManualNet(), backend="aot_eager")
+
+
+def train(make, batches, *guard):
+    torch.compiler.reset()
+    counters.clear()
+    compiled_calls.zero_()
+    state = state_of(fit(make(), batches, *guard))
+    return state, counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+
+
+@pytest.mark.parametrize("make", [whole, parts, manual])
+def test_skip_under_compile(make):
+    guard = NaNGuard()
+    guarded = train(make, make_batches(8, [3], "backward"), guard)
+    assert make is manual or compiled_calls == 8  # still compiled after the replay
+    plain = train(make, without(make_batches(8), [3]))
+    assert_identical(guarded[0], plain[0])
+    assert 0 < guarded[1] <= plain[1]
+    assert guarded[2] <= plain[2]
+    culprit = guard.incidents[0].culprit
+    assert (culprit.module, culprit.op, culprit.rows) == ("root", "SqrtBackward0", (3,))
+    assert "body.0.weight" in guard.incidents[0].parameters
+
+
+def test_failure_that_only_compiled_code_shows():
+    class Miscompiled(Net):
+        def forward(self, batch):
+            return super().forward(batch if torch.compiler.is_compiling() else batch | {"gate": batch["gate"].abs()})
+
+    guard = NaNGuard()
+    fit(torch.compile(Miscompiled(), backend="aot_eager"), make_batches(4, [2], "forward"), guard)
+    assert (guard.incidents[0].reproduced, guard.incidents[0].culprit) == (False, None)
+    assert "only the code from torch.compile" in " ".join(str(guard.incidents[0]).split())

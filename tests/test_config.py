@@ -1,0 +1,174 @@
+"""Switching the guard on without code, and the examples, each in a process of its own."""
+
+import codecs
+import json
+from pathlib import Path
+
+import pytest
+
+from lightning_nanguard import NaNGuard
+from lightning_nanguard.options import Options
+from lightning_nanguard.options_file import read_options
+from tests.helpers import QUIET, ROOT, L, Net, fit, loader, make_batches, run_python
+
+EXAMPLES = ROOT / "examples"
+CLEAN = "action: skip\nrollback_lr_factor: 0.1\npatience: 10\nspikes: true\ndiagnose: false\n"
+EXPECTED = Options(action="skip", rollback_lr_factor=0.1, patience=10, spikes=True, diagnose=False)
+
+
+def outcomes():
+    (journal,) = Path().rglob("incidents.jsonl")
+    return [json.loads(line)["outcome"] for line in journal.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        (["rollback.py"], ["skipped", "rolled_back", "skipped", "skipped"]),
+        (["ddp.py"], ["skipped"] * 2),
+        (["lightning_cli.py", "fit", "--config", EXAMPLES / "lightning_cli.yaml"], ["skipped"] * 2),
+        (["hydra_app.py", "trainer.callbacks.0.action=stop"], ["stopped"]),
+    ],
+    ids=lambda value: value[0],
+)
+def test_example(command, expected):
+    run_python(EXAMPLES / command[0], *command[1:])
+    assert outcomes() == expected
+
+
+def test_demo():
+    lines = run_python(EXAMPLES / "demo.py").stdout.splitlines()
+    plain, guarded = (float(line.split()[-1].rstrip("%")) for line in lines if line.startswith("Accuracy"))
+    assert plain < 20 < 90 < guarded
+
+
+def test_lightning_cli_prints_and_explains_each_option():
+    script, config = EXAMPLES / "lightning_cli.py", EXAMPLES / "lightning_cli.yaml"
+    printed = run_python(script, "fit", "--config", config, "--print_config").stdout
+    assert all(f"{name}:" in printed for name in vars(Options()))
+    explained = " ".join(
+        run_python(script, "fit", "--trainer.callbacks.help=lightning_nanguard.NaNGuard").stdout.split()
+    )
+    assert all(name in explained for name in vars(Options()))
+    assert "Multiplies the learning rates" in explained
+
+
+UNTOUCHED_SCRIPT = """
+import sys, torch
+import {package} as pl
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+    def training_step(self, batch):
+        return (self.weight * batch).log().sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+model = Model()
+pl.Trainer(max_epochs=1, accelerator="cpu", enable_progress_bar=False).fit(model, torch.tensor([[1.0], [0.0], [1.0]]))
+print(bool(model.weight.isfinite()), sorted(name for name in sys.modules if "lightning_nanguard." in name)[:2])
+"""
+
+
+@pytest.mark.parametrize(
+    ("package", "setting", "outcome"),
+    [("lightning.pytorch", "1", "skipped"), ("pytorch_lightning", "options.yaml", "stopped")],
+)
+def test_environment_variable_guards_an_untouched_script(package, setting, outcome):
+    Path("options.yaml").write_text("action: stop")
+    result = run_python("-c", UNTOUCHED_SCRIPT.format(package=package), env={"NANGUARD": setting})
+    assert result.stderr.count(f"NaNGuard is on (NANGUARD={setting}).") == 1
+    assert result.stdout.startswith("True")
+    assert outcomes() == [outcome]
+
+
+def test_installing_enables_and_imports_nothing():
+    result = run_python("-c", UNTOUCHED_SCRIPT.format(package="lightning.pytorch"))
+    assert result.stdout.strip() == "False ['lightning_nanguard.environment']"
+
+
+def test_importing_the_guard_loads_no_plotting_library():
+    code = "import sys, lightning; before = set(sys.modules); from lightning_nanguard import *\n"
+    assert (
+        run_python("-c", code + "print([m for m in set(sys.modules) - before if 'matplotlib' in m])").stdout == "[]\n"
+    )
+
+
+@pytest.mark.parametrize("setting", ["0", "", " "])
+def test_zero_or_empty_means_off(setting, monkeypatch):
+    monkeypatch.setenv("NANGUARD", setting)
+    assert not any(isinstance(callback, NaNGuard) for callback in fit(Net(), make_batches(1)).callbacks)
+
+
+def test_guard_in_code_wins(monkeypatch, caplog):
+    monkeypatch.setenv("NANGUARD", "1")
+    guard = NaNGuard(action="stop")
+    assert fit(Net(), make_batches(4, [1]), guard).callbacks == [guard]
+    assert outcomes() == ["stopped"]
+    assert "is on" not in caplog.text
+
+
+def test_shared_callback_list_and_a_resume_into_code(monkeypatch):
+    monkeypatch.setenv("NANGUARD", "1")
+    shared = [L.Callback()]
+    L.Trainer(**QUIET, callbacks=shared)
+    trainer = L.Trainer(**QUIET, callbacks=shared, max_epochs=1, accelerator="cpu")
+    trainer.fit(Net(), loader(make_batches(3, [1])))
+    trainer.save_checkpoint("run.ckpt")
+    guard = NaNGuard()
+    fit(Net(), make_batches(3), guard, ckpt_path="run.ckpt", max_epochs=2)
+    assert len(guard.incidents) == 1
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode(),
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        f"# réglages\n---\n{CLEAN}".encode("cp1252"),
+        b"action: Skip  # note\nrollback_lr_factor: 1e-1\npatience: '10'\nspikes: yes\ndiagnose: off",
+        b'{"action": "SKIP", "rollback_lr_factor": "0.1", "patience": 010, "spikes": "On", "diagnose": "no"}',
+        CLEAN.encode() + b"dirpath:\nsnapshot_memory_gb: None\nsnapshot_every: 1e2",
+        CLEAN.replace(": ", ":\t").replace("\n", "\t\n").encode(),
+    ],
+)
+def test_options_file_as_people_save_it(data):
+    Path("options.yaml").write_bytes(data)
+    assert read_options("options.yaml") == EXPECTED
+
+
+@pytest.mark.parametrize("text", ["", "\n", "# nothing yet\n", "---\n", "{}"])
+def test_empty_options_file(text):
+    Path("options.yaml").write_text(text)
+    assert read_options("options.yaml") == Options()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "No such file"),
+        ("patiense: 3", "Did you mean 'patience'"),
+        ("action: skip\naction: stop", "'action' appears twice"),
+        ("patience: many", "`patience` must be an integer"),
+        ("patience: 2.5", "`patience` must be an integer"),
+        ("- action", "flat mapping"),
+        ("action=skip", "flat mapping"),
+        ("nanguard:\n  action: skip", "flat mapping"),
+        ("a: &a x\nb: *a", "flat mapping"),
+        ("a: " + "[" * 5000, "flat mapping"),
+        ("action: !!python/name:os.system ''", "could not determine a constructor"),
+        ("action: 'skip", "quoted scalar"),
+        ("#" * 70000, "larger than 64 KiB"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_options_file_names_the_file_and_the_cause(text, cause):
+    if text is not None:
+        Path("options.yaml").write_text(text)
+    with pytest.raises(ValueError, match=rf"'options\.yaml'.*{cause}"):
+        read_options("options.yaml")

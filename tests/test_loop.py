@@ -1,0 +1,192 @@
+"""LoopGuard in plain loops and under Fabric."""
+
+import runpy
+import sys
+
+import lightning as L
+import pytest
+import torch
+from lightning.fabric.loggers import CSVLogger
+from torch.utils.tensorboard import SummaryWriter
+
+from lightning_nanguard import LoopGuard, NonFiniteError
+from tests.helpers import NAN, ROOT, Net, assert_identical, culprit_line, is_finite, make_batches, without
+from tests.reporting.test_loggers import events_in
+
+
+class Loop:
+    """The same loop with a guard, and without one if `options` is None."""
+
+    def __init__(self, options=None, window=1, scale=None, fabric=None, dropout=0.0, device="cpu", wrap=None):
+        self.net = self.model = Net(dropout=dropout).to(device)
+        self.optimizer = torch.optim.Adam(self.net.parameters(), lr=0.01)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+        self.scaler = torch.amp.GradScaler(device, scale or 1.0, growth_interval=3, enabled=bool(scale))
+        self.window, self.fabric, self.device = window, fabric, device
+        if fabric is not None:
+            self.model, self.optimizer = fabric.setup(self.net, self.optimizer)
+        elif wrap is not None:
+            self.model = wrap(self.net)
+        extras = {"scaler": self.scaler} if fabric is None else {"fabric": fabric}
+        self.guard = None
+        if options is not None:
+            self.guard = LoopGuard(self.model, self.optimizer, scheduler=self.scheduler, **extras, **options)
+
+    def loss(self, batch):
+        batch = {key: value.to(self.device) for key, value in batch.items()}
+        return (self.model(batch) - batch["y"]).square().mean() / self.window
+
+    def backward(self, batch, accumulate):
+        with torch.autocast(self.device, torch.float16, enabled=self.scaler.is_enabled()):
+            if self.guard is not None:
+                self.step = self.guard.backward(self.loss, batch, accumulate=accumulate)
+                return self.step.ok
+            loss = self.loss(batch)
+        self.scaler.scale(loss).backward() if self.fabric is None else self.fabric.backward(loss)
+        return not accumulate
+
+    def run(self, batches, regardless=False):
+        for index, batch in enumerate(batches):
+            if index % self.window == 0:
+                self.optimizer.zero_grad()
+            if self.backward(batch, accumulate=(index + 1) % self.window != 0) or regardless:
+                self.scaler.unscale_(self.optimizer)
+                torch.nn.utils.clip_grad_norm_(self.net.parameters(), 1.0)
+                self.scaler.step(self.optimizer)
+                self.scaler.update()
+                self.scheduler.step()
+        return self
+
+    def state(self):
+        return [part.state_dict() for part in (self.net, self.optimizer, self.scheduler, self.scaler)]
+
+
+SETUPS = {
+    "plain": lambda device: {"device": device},
+    "accumulation": lambda device: {"device": device, "window": 3},
+    "scaler": lambda device: {"device": device, "scale": 256.0},
+    "calibrating_scaler": lambda device: {"device": device, "scale": 2.0**20, "window": 3},
+    "fabric": lambda device: {"device": device, "fabric": L.Fabric(accelerator=device, devices=1)},
+    "fabric_bf16": lambda device: {"fabric": L.Fabric(accelerator="cpu", precision="bf16-mixed")},
+}
+
+
+@pytest.fixture(params=SETUPS)
+def setup(request, accelerator):
+    if accelerator == "mps" and "scaler" in request.param:
+        pytest.skip("MPS lacks this precision")
+    return lambda: SETUPS[request.param](accelerator)
+
+
+def test_healthy_loop_is_untouched(setup):
+    guarded = Loop({"snapshot_every": 2}, dropout=0.3, **setup()).run(make_batches(18))
+    after = torch.rand(1)
+    plain = Loop(dropout=0.3, **setup()).run(make_batches(18))
+    assert_identical((guarded.state(), after), (plain.state(), torch.rand(1)))
+    assert not guarded.guard.incidents
+
+
+@pytest.mark.parametrize("kind", ["input", "backward"])
+@pytest.mark.parametrize("action", ["skip", "rollback"])
+def test_dropped_step_leaves_no_trace(setup, action, kind):
+    guarded = Loop({"action": action, "snapshot_every": 2}, **setup()).run(make_batches(18, [9], kind))
+    window = guarded.window
+    dropped = range(9 - window * (action == "rollback"), 9 + window)
+    assert_identical(guarded.state(), Loop(**setup()).run(without(make_batches(18), dropped)).state())
+    assert [(i.batch_idx, i.culprit.phase, i.culprit.rows) for i in guarded.guard.incidents] == [(9, kind, (3,))]
+
+
+@pytest.mark.parametrize("scale", [None, 256.0])
+def test_stepping_regardless_gets_no_nan(scale):
+    assert is_finite(Loop({}, scale=scale).run(make_batches(6, [2, 5]), regardless=True).state())
+
+
+def test_step_gives_the_unscaled_loss_and_norm():
+    plain, batch = Loop(), make_batches(1)[0]
+    loss = plain.loss(batch)
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(plain.net.parameters(), 1e9).item()
+    step = Loop({}, scale=256.0).run([batch]).step
+    assert (step.loss.item(), step.grad_norm) == pytest.approx((loss.item(), norm), rel=0.01)
+    assert (step.ok, step.incident, step.stop) == (True, None, False)
+
+
+def test_stop_raise_and_warn():
+    step = Loop({"action": "stop"}).run(make_batches(2, [1])).step
+    assert (step.ok, step.stop, step.incident.outcome) == (False, True, "stopped")
+    assert Loop({"action": "warn"}).run(make_batches(2, [1])).step.ok
+    with pytest.raises(NonFiniteError):
+        Loop({"action": "raise"}).run(make_batches(2, [1]))
+
+
+def test_verify_restores_the_last_snapshot():
+    loop = Loop({"snapshot_every": 3}).run(make_batches(5))
+    assert loop.guard.verify() is None
+    loop.net.head.bias.data.fill_(NAN)
+    assert loop.guard.verify().restored_step == 3
+    assert_identical(loop.state(), Loop().run(make_batches(3)).state())
+
+
+def test_lr_factor_applies_to_the_updates():
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=1.0)
+    guard = LoopGuard(weight, optimizer, action="rollback", rollback_lr_factor=0.5)
+    guard.load_state_dict(guard.state_dict() | {"lr_factor": 0.5})
+    for batch in torch.tensor([NAN, 1, 1]):
+        optimizer.zero_grad()
+        if guard.backward(lambda x: weight.sum() * x, batch).ok:
+            optimizer.step()
+    assert weight.item() == -0.5
+
+
+def test_state_dict_round_trips():
+    first, second = Loop({}).run(make_batches(4, [1], "backward")), Loop({})
+    torch.save(first.guard.state_dict(), "guard.pt")
+    second.guard.load_state_dict(torch.load("guard.pt", weights_only=True))
+    second.run(make_batches(1, [0]))
+    assert second.guard.incidents[0] == first.guard.incidents[0]
+    assert (second.guard.incidents[1].global_step, second.guard.incidents[1].batch_idx) == (3, 4)
+
+
+def test_exception_in_the_loss_passes_through_and_the_loop_can_go_on():
+    loop = Loop({})
+    with pytest.raises(KeyError, match="x"):
+        loop.run([{}])
+    assert_identical(loop.run(make_batches(3, [1])).state(), Loop().run(without(make_batches(3), [1])).state())
+
+
+def test_logs_to_a_writer_and_to_fabrics_loggers():
+    Loop({"writer": SummaryWriter("board")}).run(make_batches(60, [2]))
+    events = events_in("board")
+    assert [event.step for event in events.Scalars("nanguard/skipped_steps")][:1] == [3]
+    assert "nanguard/alerts/text_summary" in events.Tags()["tensors"]
+    logger = CSVLogger("csv")
+    Loop({}, fabric=L.Fabric(accelerator="cpu", loggers=logger)).run(make_batches(3, [2]))
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        assert "nanguard/skipped_steps" in file.read()
+
+
+def test_bad_arguments():
+    model = Net()
+    with pytest.raises(TypeError, match="Did you mean 'patience'"):
+        LoopGuard(model, torch.optim.SGD(model.parameters()), patients=3)
+    with pytest.raises(TypeError, match="`optimizer` must be"):
+        LoopGuard(model, [])
+
+
+@pytest.mark.parametrize(
+    ("story", "op", "evidence"),
+    [
+        ("hidden_overflow", "exp", "NaN in ExpBackward0"),
+        ("unlucky_draw", "log", "deliberate masks"),
+        ("which_division", "DivBackward0", "grew over"),
+        ("root_of_zero", "SqrtBackward0", "NaN in PowBackward0"),
+        ("clip_returns_nan", "SqrtBackward0", "Affected  variance\n"),
+    ],
+)
+def test_story_names_its_true_culprit(story, op, evidence, monkeypatch):
+    path = ROOT / "examples" / "stories" / f"{story}.py"
+    monkeypatch.setattr(sys, "argv", [str(path)])
+    (incident,) = runpy.run_path(str(path), run_name="__main__")["guard"].incidents
+    assert (incident.culprit.op, incident.culprit.file, incident.culprit.line) == (op, str(path), culprit_line(path))
+    assert evidence in str(incident)
