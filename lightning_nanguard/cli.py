@@ -87,7 +87,7 @@ def _report(arguments: argparse.Namespace) -> int:
         ]
         print(json.dumps({"incidents": total, "culprits": culprits, "unreadable": problems}))
         return SUCCESS
-    print(f"{total} incidents")
+    print(text.count(total, "incident"))
     for group in ordered:
         print(f"{len(group):>7} x {text.cause(group[0])}, steps {group[0].global_step} to {group[-1].global_step}")
     for group in ordered:

@@ -1,7 +1,7 @@
 """What the guard tells its user: plain frozen records."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from lightning_nanguard.reporting import text
@@ -118,6 +118,10 @@ def require_version(record: Any, newest: int, what: str) -> None:
             f"the {what} has format version {version}, newer than the {newest} that this release reads; "
             "upgrade lightning-nanguard"
         )
+
+
+def with_note(incident: Incident, label: str, note: str) -> Incident:
+    return replace(incident, notes=(*incident.notes, (label, note)))
 
 
 def cause_of(incident: Incident) -> tuple[Any, ...]:

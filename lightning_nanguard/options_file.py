@@ -22,7 +22,7 @@ def read_options(path: str) -> Options:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError(f"It is larger than {MAX_BYTES // 1024} KiB.")
-        return Options.from_mapping(_flat_mapping(_decode(data)))
+        return Options.from_mapping(_flat_mapping(_decode(data).replace("\t", " ").rstrip("\x1a")))
     except OSError as error:
         cause = f"{error.strerror}."
     except (ValueError, TypeError, yaml.YAMLError) as error:
@@ -46,7 +46,7 @@ def _flat_mapping(text: str) -> dict[str, Any]:
     # Events come one by one, so deep nesting and aliases are refused before anything is built.
     scalars: list[yaml.ScalarEvent] = []
     mappings = 0
-    for event in yaml.parse(text.rstrip("\x1a"), yaml.SafeLoader):
+    for event in yaml.parse(text, yaml.SafeLoader):
         mappings += isinstance(event, yaml.MappingStartEvent)
         is_bare = isinstance(event, yaml.ScalarEvent) and not mappings and event.value != ""
         if mappings > 1 or is_bare or isinstance(event, yaml.SequenceStartEvent | yaml.AliasEvent):
@@ -57,7 +57,7 @@ def _flat_mapping(text: str) -> dict[str, Any]:
     keys = [event.value for event in scalars[::2]]
     if duplicate := next((key for position, key in enumerate(keys) if key in keys[:position]), None):
         raise ValueError(f"The key {duplicate!r:.80} appears twice.")
-    loaded = yaml.safe_load(text.rstrip("\x1a")) or {}
+    loaded = yaml.safe_load(text) or {}
     written = dict(zip(keys, (event.value for event in scalars[1::2]), strict=True))
     return {key: _convert(key, written[key], loaded.get(key)) for key in keys}
 

@@ -6,20 +6,20 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from lightning_nanguard.bundler import Bundler
 from lightning_nanguard.checks.failure import Failure, Poison
-from lightning_nanguard.diagnosis import bundle, culprits
+from lightning_nanguard.diagnosis import culprits
 from lightning_nanguard.diagnosis.history import History, Record, RunUp
 from lightning_nanguard.diagnosis.investigator import Diagnosis, Investigator
 from lightning_nanguard.diagnosis.replay import Scene
-from lightning_nanguard.incident import Incident, NonFiniteError, cause_of
+from lightning_nanguard.incident import Incident, NonFiniteError, with_note
 from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.model import parameters_of
 from lightning_nanguard.options import Options
 from lightning_nanguard.recovery.policy import Decision, Fault, Policy
 from lightning_nanguard.recovery.snapshots import Snapshots
 from lightning_nanguard.recovery.undo import UndoPoint
-from lightning_nanguard.references import global_name_of, replay_command
-from lightning_nanguard.reporting import text, wording
+from lightning_nanguard.reporting import wording
 from lightning_nanguard.reporting.reporter import Reporter
 from lightning_nanguard.run import Position, Run
 
@@ -57,8 +57,7 @@ class Responder:
         self.has_seen_good_step = False
         self.poison_is_known = False
         """Under ``action="warn"``, which reports poisoned state once."""
-        self._bundled: set[tuple[Any, ...]] = set()
-        self._initial_attributes = bundle.plain_attributes(run.model, [(m, vars(m)) for m in run.model.custom_modules])
+        self.bundler = Bundler(run.model, undo, reporter.folder)
 
     def on_good_step(self, optimizer: int, record: Record) -> None:
         self.has_seen_good_step = True
@@ -100,7 +99,7 @@ class Responder:
         )
         run_up = self.history.run_up(bad.number, bad.record, self.run.model)
         if self.run.ranks.size > 1 and diagnosis.culprit is None and failure.ranks:
-            incident = _noted(incident, "Ranks", f"noticed on {', '.join(map(str, failure.ranks[:16]))}")
+            incident = with_note(incident, "Ranks", f"noticed on {', '.join(map(str, failure.ranks[:16]))}")
         return self._conclude(
             incident, fault, run_up, scene if poison is None else None, changes_run and not failure.was_applied
         )
@@ -127,10 +126,10 @@ class Responder:
         incident = replace(incident, outcome=decision.outcome, restored_step=decision.restore, lost_steps=lost)
         # Each rank of a sharded model has its own norms, and the incident must be the same on all.
         if trend := self.run.ranks.gather(run_up.describe())[0]:
-            incident = _noted(incident, "Run-up", trend)
+            incident = with_note(incident, "Run-up", trend)
         incident = replace(incident, notes=(*incident.notes, *wording.action(incident, decision, fault, self.options)))
-        if scene is not None:
-            incident = self._save_bundle(incident, scene)
+        if scene is not None and self.options.save_bundles:
+            incident = self.bundler.save(incident, scene)
         self._recover(decision)
 
         self.ledger.record(incident, drops)
@@ -156,39 +155,6 @@ class Responder:
             for parameter in parameters_of(optimizer):
                 parameter.grad = None
 
-    def _save_bundle(self, incident: Incident, scene: Scene) -> Incident:
-        """The guilty rank writes it, since only that one has the batch."""
-        culprit, ranks = incident.culprit, self.run.ranks
-        if culprit is None or not self.options.save_bundles or cause_of(incident) in self._bundled:
-            return incident
-        self._bundled.add(cause_of(incident))
-        if ranks.rank == culprit.rank:
-            try:
-                incident = self._write_bundle(incident, scene)
-            except Exception as error:
-                incident = _noted(incident, "Bundle", f"not saved: {error!s:.300}")
-        return ranks.gather(incident)[culprit.rank]
-
-    def _write_bundle(self, incident: Incident, scene: Scene) -> Incident:
-        model, ranks = self.run.model, self.run.ranks
-        # Attributes that never changed are configuration, and a fix may well change them.
-        attributes = {
-            name: value
-            for name, value in bundle.plain_attributes(model, self.undo.attributes).items()
-            if value is not self._initial_attributes.get(name)
-        }
-        left_out: list[str] = []
-        contents = bundle.pack(scene, incident, self.undo.buffers.values(), attributes, left_out)
-        loss_fn = scene.step.function if contents["step"]["kind"] == "loop" else None
-        contents["step"]["model_global"] = loss_fn and global_name_of(model.user_module, loss_fn)
-        stem = f"step-{incident.global_step}" + f"-rank-{ranks.rank}" * (ranks.size > 1)
-        path = self.reporter.folder.save_bundle(contents, stem)
-        if contents["weights"] is None:
-            incident = _noted(incident, "Bundle", "leaves out the weights, since the model is sharded.")
-        if left_out:
-            incident = _noted(incident, "Bundle", "leaves out what can't be stored: " + "; ".join(left_out[:3]) + ".")
-        return _noted(replace(incident, bundle=path), text.COMMAND, replay_command(path, model.user_module, loss_fn))
-
 
 def _incident(position: Position, check: Any, summary: str, parameters: tuple[str, ...], found: Diagnosis) -> Incident:
     return Incident(
@@ -201,7 +167,3 @@ def _incident(position: Position, check: Any, summary: str, parameters: tuple[st
         reproduced=found.reproduced,
         notes=(("Unknown", found.remark),) if found.remark else (),
     )
-
-
-def _noted(incident: Incident, label: str, note: str) -> Incident:
-    return replace(incident, notes=(*incident.notes, (label, note)))

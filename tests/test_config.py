@@ -67,7 +67,8 @@ class Model(pl.LightningModule):
         return torch.optim.SGD(self.parameters())
 
 model = Model()
-pl.Trainer(max_epochs=1, accelerator="cpu", enable_progress_bar=False).fit(model, torch.tensor([[1.0], [0.0], [1.0]]))
+trainer = pl.Trainer(max_epochs=1, accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
+trainer.fit(model, torch.tensor([[1.0], [0.0], [1.0]]))
 print(bool(model.weight.isfinite()), sorted(name for name in sys.modules if "lightning_nanguard." in name)[:2])
 """
 

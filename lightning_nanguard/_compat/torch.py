@@ -51,8 +51,14 @@ def is_dtensor_type(kind: type) -> bool:
     return kind.__name__ == "DTensor"  # importing the class takes most of a second
 
 
-def local_shard(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if is_dtensor_type(type(tensor)) else tensor  # type: ignore[attr-defined]
+def is_distributed_wrapper(kind: type) -> bool:
+    return kind.__name__ in ("DTensor", "AsyncCollectiveTensor")
+
+
+def local_shard(tensor: Any) -> Tensor:
+    while is_distributed_wrapper(type(tensor)):
+        tensor = tensor._local_tensor if is_dtensor_type(type(tensor)) else tensor.wait()
+    return tensor
 
 
 def is_flattened_by_fsdp(parameter: Tensor) -> bool:

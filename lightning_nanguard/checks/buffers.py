@@ -25,7 +25,7 @@ class SavedBuffers:
         self._slots = self.model.buffer_slots()
         if not self._slots and not self._layout:
             return
-        live = [local_shard(buffer) if _is_dense(buffer) else None for _, _, buffer in self._slots]  # type: ignore[arg-type]
+        live = [local_shard(buffer) if _is_dense(buffer) else None for _, _, buffer in self._slots]
         layout: list[object] = [
             None if buffer is None else (buffer.shape, buffer.dtype, buffer.device) for buffer in live
         ]

@@ -39,14 +39,16 @@ def inspect_op(op: Any) -> OpInfo:
     if not compat.is_operator(op):
         return OpInfo(op.name(), [], frozenset())
     name = op.__name__.partition(".")[0]
+    communicates = op.namespace in compat.COLLECTIVE_NAMESPACES
+    passes_through = communicates and ("wait" in name or "wrap" in name)
     return OpInfo(
         name=name,
         arguments=compat.argument_names(op),
         written=compat.written_arguments(op),
-        is_view=op.is_view or torch.Tag.inplace_view in op.tags,
+        is_view=op.is_view or passes_through or torch.Tag.inplace_view in op.tags,
         is_pointwise=torch.Tag.pointwise in op.tags or name in ("_to_copy", "copy_"),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
-        is_collective=op.namespace in compat.COLLECTIVE_NAMESPACES and "wait" not in name and "wrap" not in name,
+        is_collective=communicates and not passes_through,
     )
 
 
@@ -109,7 +111,7 @@ class ReplayMode(compat.TorchDispatchMode):
         self._generators: dict[Any, Tensor] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(compat.is_dtensor_type, types)):
+        if any(map(compat.is_distributed_wrapper, types)):
             return NotImplemented  # it comes back as ops on local tensors
         kwargs = kwargs or {}
         info = inspect_op(op)

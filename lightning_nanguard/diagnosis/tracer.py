@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from lightning_nanguard.diagnosis.origins import Label, Operand, Origin, Origins
 from lightning_nanguard.diagnosis.provenance import Attribution, Taint, nonfinite, outputs_of
 from lightning_nanguard.diagnosis.sites import SiteFinder
 from lightning_nanguard.rng import RandomState
-from lightning_nanguard.tensors import can_be_nonfinite, comparable, describe, nonfinite_kind, real_values
+from lightning_nanguard.tensors import Kind, can_be_nonfinite, comparable, describe, nonfinite_kind, real_values
 
 _NOT_VALUES = ("p", "ord", "norm_type")  # an infinite one chooses a norm
 
@@ -29,6 +29,8 @@ class Tracer(ReplayMode):
         self.is_tracing = True
         self.tick = 0
         self.on_tick: Callable[[Tracer], None] | None = None
+        self._received: Origin | None = None
+        """After a collective, what unlabelled values descend from: back ends work in buffers of their own."""
         self._escaped: dict[str, int] = {}
         """The origin of the last NaN, Inf and -Inf that left as a Python float."""
 
@@ -87,6 +89,8 @@ class Tracer(ReplayMode):
         faults = [origin for origin in own if not origin.is_mask and origin.source != "remote"]
         result = op(*args, **kwargs)
         origin = faults[0] if faults else self.origins.add(Origin("remote", "NaN"))
+        if self._received is None or self._received.source == "remote":
+            self._received = origin
         for tensor in (*floats, *filter(can_be_nonfinite, tensors_of(result))):
             self.origins.set_label(real_values(tensor), origin.number)
         return result
@@ -128,8 +132,7 @@ class Tracer(ReplayMode):
             bad: Any = taint.bad
             shares = []
             for kind, elements in _by_kind(comparable(operand), bad & (label == 0)):
-                escaped = self._escaped.get(kind) if info.name == "lift_fresh" else None
-                origin = self.origins[escaped] if escaped else self._outside(info, "external", kind)
+                origin = self._origin_of_unlabelled(info, kind)
                 if not origin.shape:
                     origin.locate(elements, operand.dtype)
                 shares.append((origin, elements))
@@ -139,7 +142,15 @@ class Tracer(ReplayMode):
             self.origins.set_label(live, taint.label)
         return taint
 
-    def _outside(self, info: OpInfo, source: Source, kind: Any) -> Origin:
+    def _origin_of_unlabelled(self, info: OpInfo, kind: Kind) -> Origin:
+        if info.name == "lift_fresh":
+            if escaped := self._escaped.get(kind):
+                return self.origins[escaped]
+        elif self._received is not None and kind != "-Inf":
+            return self._received
+        return self._outside(info, "external", kind)
+
+    def _outside(self, info: OpInfo, source: Source, kind: Kind) -> Origin:
         site = self.sites.current(info.name, self.tick)
         return self.origins.add(Origin(source, kind, site, info.name, is_mask=kind != "NaN"))
 
@@ -156,7 +167,7 @@ class Tracer(ReplayMode):
                 shares.append((self._descendant(call, origin, kind, part, output), part))
         return _merge(shares)
 
-    def _descendant(self, call: Attribution, parent: Origin | None, kind: Any, part: Tensor, output: Tensor) -> Origin:
+    def _descendant(self, call: Attribution, parent: Origin | None, kind: Kind, part: Tensor, output: Tensor) -> Origin:
         """Return the origin of elements that this op made, or inherited from an infinity."""
         if parent is not None and kind != "NaN" and not (parent.is_mask and self._misuses_mask(call, output)):
             return parent
@@ -196,8 +207,8 @@ class Tracer(ReplayMode):
                 yield operand
 
 
-def _by_kind(values: Tensor, elements: Tensor) -> Iterator[tuple[Any, Tensor]]:
-    for kind, found in (("NaN", values.isnan), ("Inf", values.isposinf), ("-Inf", values.isneginf)):
+def _by_kind(values: Tensor, elements: Tensor) -> Iterator[tuple[Kind, Tensor]]:
+    for kind, found in zip(get_args(Kind), (values.isnan, values.isposinf, values.isneginf), strict=True):
         if (part := elements & found()).any():
             yield kind, part
 

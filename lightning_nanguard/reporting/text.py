@@ -27,6 +27,10 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def headline(incident: "Incident") -> str:
     position = f"{incident.global_step} (epoch {incident.epoch}, batch {incident.batch_idx})"
     return printable(f"NaNGuard {_VERBS.get(incident.outcome, incident.outcome)} {position}: {incident.summary}")
@@ -57,7 +61,7 @@ def cause(incident: "Incident") -> str:
 def one_line(incident: "Incident") -> str:
     line, culprit = headline(incident), incident.culprit
     if incident.restored_step is not None:
-        line += f"; returned to step {incident.restored_step} and lost {incident.lost_steps} steps"
+        line += f"; returned to step {incident.restored_step} and lost {count(incident.lost_steps, 'step')}"
     if culprit is not None:
         line += f"; again {title(culprit)}" + (f", rows {list(culprit.rows[:8])}" if culprit.rows else "")
     return line

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from lightning_nanguard.incident import Incident
 from lightning_nanguard.options import Options
 from lightning_nanguard.recovery.policy import Decision, Fault
+from lightning_nanguard.reporting.text import count
 
 
 def why_no_replay(options: Options) -> str:
@@ -19,7 +20,7 @@ def action(incident: Incident, decision: Decision, fault: Fault, options: Option
     elif decision.outcome == "warned":
         done = 'Nothing was changed, as action="warn" asks.'
     elif decision.restore is not None:
-        done = f"Returned to step {decision.restore} and lost {incident.lost_steps} steps."
+        done = f"Returned to step {decision.restore} and lost {count(incident.lost_steps, 'step')}."
         if decision.outcome == "rolled_back" and options.rollback_lr_factor != 1:
             done += f" The learning rates are multiplied by {options.rollback_lr_factor:g}."
     elif fault.poisoned:

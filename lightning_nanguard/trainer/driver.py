@@ -49,6 +49,8 @@ class Driver:
         self._is_window_void = False
         """A rollback came between two of its micro-batches."""
         self._closure_calls = 0
+        self._hook: str | None = None
+        self._take_back: Callable[[], None] | None = None
 
     def install(self) -> None:
         strategy = self.trainer.strategy
@@ -136,31 +138,41 @@ class Driver:
         self.apply_rate_factor()
 
     def optimizer_step(
-        self, original: Callable[..., Any], optimizer: Optimizer, closure: Any, *args: Any, **kw: Any
+        self, original: Callable[..., Any], optimizer: Optimizer, closure: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        module = self.run.module
-        hook = compat.current_hook(module)
-        take_back = self.movers.before_step(optimizer) if self.changes_run else None
-
-        def watched_closure() -> Any:
-            self.movers.before_closure(optimizer)
-            return closure()
-
+        watched_closure = self.enter_step(optimizer, closure)
         try:
-            result = original(optimizer, watched_closure, *args, **kw)
+            result = original(optimizer, watched_closure, *args, **kwargs)
         except DropStep as drop:
             failure = drop.failure
         else:
-            if self.engine.window:
-                self.engine.accept(optimizer)
+            self.complete_step(optimizer)
             return result
-        finally:
-            self._closure_calls = 0
-        compat.set_current_hook(module, hook)
+        self.cancel_step(optimizer, failure)
+        return None
+
+    def enter_step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        self._closure_calls = 0
+        self._hook = compat.current_hook(self.run.module)
+        self._take_back = self.movers.before_step(optimizer) if self.changes_run else None
+
+        def watched() -> Any:
+            self.movers.before_closure(optimizer)
+            return closure()
+
+        return watched
+
+    def complete_step(self, optimizer: Optimizer) -> None:
+        self._closure_calls, self._take_back = 0, None
+        if self.engine.window:
+            self.engine.accept(optimizer)
+
+    def cancel_step(self, optimizer: Optimizer, failure: Failure | None) -> None:
+        take_back, self._take_back, self._closure_calls = self._take_back, None, 0
+        compat.set_current_hook(self.run.module, self._hook)
         compat.set_global_step(self.trainer, self.trainer.global_step)
         self.drop(optimizer, failure, take_back)
         compat.cancel_next_increment(self.trainer)
-        return None
 
     def drop(
         self, optimizer: Optimizer | None, failure: Failure | None, take_back: Callable[[], None] | None

@@ -14,6 +14,17 @@ from lightning_nanguard.incident import Incident
 from lightning_nanguard.patches import do_nothing, patched
 from lightning_nanguard.trainer.driver import Driver, DropStep
 
+_CALLED_FROM_THE_STEP = (
+    "on_loss",
+    "on_gradients",
+    "enter_step",
+    "before_update",
+    "complete_step",
+    "cancel_step",
+    "_before_raw_step",
+    "_after_raw_step",
+)
+
 
 class ManualDriver(Driver):
     def __init__(self, *args: Any) -> None:
@@ -23,11 +34,13 @@ class ManualDriver(Driver):
         self._is_in_step = self._is_in_raw_step = self._rolled_back = False
 
     def install(self) -> None:
+        # These run inside training_step, which may be compiled.
+        for name in _CALLED_FROM_THE_STEP:
+            setattr(self, name, torch.compiler.disable(getattr(self, name)))
+        self.movers.before_closure = torch.compiler.disable(self.movers.before_closure)  # type: ignore[method-assign]
         super().install()
         for optimizer in self.run.optimizers:
-            self.patches.callback(
-                optimizer.register_step_pre_hook(torch.compiler.disable(self._before_raw_step)).remove
-            )
+            self.patches.callback(optimizer.register_step_pre_hook(self._before_raw_step).remove)
             self.patches.callback(optimizer.register_step_post_hook(self._after_raw_step).remove)
 
     def on_batch_start(self) -> None:
@@ -66,18 +79,21 @@ class ManualDriver(Driver):
             raise DropStep(None)
         super().before_update(optimizer)
 
-    def optimizer_step(
-        self, original: Callable[..., Any], optimizer: Optimizer, closure: Any, *args: Any, **kw: Any
-    ) -> Any:
+    def enter_step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         self._is_in_step, self.dropped = True, False
         self.apply_rate_factor()
-        try:
-            return super().optimizer_step(original, optimizer, closure, *args, **kw)
-        finally:
-            self._is_in_step = False
-            self._after_step()
+        return super().enter_step(optimizer, closure)
+
+    def complete_step(self, optimizer: Optimizer) -> None:
+        super().complete_step(optimizer)
+        self._after_step()
+
+    def cancel_step(self, optimizer: Optimizer, failure: Failure | None) -> None:
+        super().cancel_step(optimizer, failure)
+        self._after_step()
 
     def _after_step(self) -> None:
+        self._is_in_step = False
         self.rate_factor.lift()
         self.run.steps_in_batch += 1
         if self._micro is not None and not self.engine.window:

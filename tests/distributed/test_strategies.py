@@ -245,7 +245,7 @@ def rank_counts_collectives(rank):
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op.namespace == "c10d":
-                sizes.append([getattr(tensor, "shape", None) for tensor in torch.utils._pytree.tree_leaves(args)][0])
+                sizes.append(torch.utils._pytree.tree_leaves(args)[0].shape)
             return op(*args, **(kwargs or {}))
 
     runs = []

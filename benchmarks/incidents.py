@@ -1,0 +1,139 @@
+"""What recovery and diagnosis cost."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks import models
+from benchmarks.overhead import Module, fit
+from benchmarks.timing import DEVICE, Row, paired, ratio
+from lightning_nanguard import LoopGuard, NaNGuard
+from lightning_nanguard.diagnosis.investigator import add_rows, diagnosis_of, reproduce
+from lightning_nanguard.diagnosis.replay import Scene
+from lightning_nanguard.tensors import size_in_bytes
+
+
+def trained(workload: models.Workload) -> tuple[LoopGuard, torch.optim.Optimizer]:
+    optimizer = torch.optim.AdamW(workload.model.parameters(), 1e-5)
+    guard = LoopGuard(workload.model, optimizer)
+    guard.backward(workload.loss_fn, workload.batch)
+    optimizer.step()
+    return guard, optimizer
+
+
+def state_of(workload: models.Workload, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    model = workload.model
+    return [tensor.detach() for tensor in (*model.parameters(), *model.buffers(), *tree_leaves(dict(optimizer.state)))]
+
+
+def snapshots() -> Iterator[Row]:
+    workload = models.distilgpt2(DEVICE)
+    guard, optimizer = trained(workload)
+    engine, state = guard._engine, state_of(workload, optimizer)
+    copies = [torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda) for tensor in state]
+    store = engine.responder.snapshots
+
+    def snapshot() -> None:
+        engine.verify(None)
+        store.take()
+
+    def copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> Callable[[], object]:
+        return lambda: [
+            target.copy_(source, non_blocking=True) for target, source in zip(targets, sources, strict=True)
+        ]
+
+    for _ in range(4):
+        snapshot()
+    times = paired(15, snapshot, copy(copies, state), lambda: store.restore(1), copy(state, copies))
+    size = f"{sum(map(size_in_bytes, state)) / 1e9:.2f} GB"
+    yield ratio(f"Verified snapshot of {size}", times[0], times[1], "a plain copy", 2)
+    yield ratio(f"Rollback of {size}", times[2], times[3], "a plain copy", 2)
+
+
+def scene_of(guard: LoopGuard, workload: models.Workload, batch: object) -> Scene:
+    """Run a bad step up to its verdict."""
+    engine, optimizer = guard._engine, guard._run.optimizer
+    engine.close()
+    optimizer.zero_grad()
+    guard.backward(workload.loss_fn, batch, accumulate=True)
+    return engine._scene(optimizer, engine.check(optimizer))
+
+
+def bundles() -> Iterator[Row]:
+    workload = models.distilgpt2(DEVICE)
+    guard, _ = trained(workload)
+    incident = guard.backward(workload.loss_fn, workload.spoiled(-1)).incident
+    scene = scene_of(guard, workload, workload.spoiled(-1))
+
+    def plain() -> None:
+        torch.save([workload.model.state_dict(), workload.batch], "plain.pt")
+        os.remove("plain.pt")
+
+    times = paired(9, lambda: os.remove(guard._engine.responder.bundler.write(incident, scene).bundle), plain)
+    yield ratio("Saving a bundle of GPT-2", *times, "`torch.save`", 2)
+
+
+def peak_bytes(function: Callable[[], object]) -> int:
+    """Return the most tensor memory that a function holds beyond what there was before."""
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function()
+    events = sorted(
+        (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
+    return max(itertools.accumulate(size for _, size in events))
+
+
+def diagnosis_of_model(name: str, workload: models.Workload) -> Iterator[Row]:
+    guard, optimizer = trained(workload)
+    resident = sum(map(size_in_bytes, state_of(workload, optimizer)))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        workload.loss_fn(workload.batch).backward()
+        optimizer.step()
+
+    optimizer.zero_grad()
+    step_peak = resident + peak_bytes(step)
+    steps = paired(3, step)[0]
+    for phase, gate in (("forward", -1), ("backward", 0)):
+        scene = scene_of(guard, workload, workload.spoiled(gate))
+        gradients = sum(size_in_bytes(parameter.grad) for parameter in workload.model.parameters())
+
+        def with_rows(scene: Scene = scene) -> None:
+            result = reproduce(scene)
+            culprit = add_rows(diagnosis_of(result, scene).culprit, scene, result)
+            assert (culprit.module, culprit.rows) == (workload.planted_in, (2,))
+
+        peak = (resident + gradients + peak_bytes(lambda scene=scene: reproduce(scene))) / step_peak
+        times = paired(2, lambda scene=scene: reproduce(scene), with_rows)
+        yield ratio(f"{name}, {phase} culprit", times[0], steps, "a step", 10)
+        yield ratio(f"{name}, {phase} culprit and rows", times[1], steps, "a step", 30)
+        memory = f"{peak:.2f} times a step's ({step_peak / 1e9:.2f} GB)"
+        yield Row(f"{name}, {phase} culprit, peak memory", memory, "at most 2", peak <= 2)
+
+
+def diagnosis() -> Iterator[Row]:
+    yield from diagnosis_of_model("ResNet-18", models.resnet18(DEVICE))
+    yield from diagnosis_of_model("GPT-2", models.distilgpt2(DEVICE))
+
+
+def frequent_faults() -> Iterator[Row]:
+    batches = torch.rand(1000, 16, 32) + 1
+    batches[5::10, 3] = 0
+
+    def run(diagnose: bool) -> None:
+        model, guard = models.blocks(2, 32), NaNGuard(diagnose=diagnose)
+        module = Module(model, lambda x: (model(x).square() * x).sum(1).sqrt().mean(), torch.optim.Adam)
+        fit(module, batches, guard)
+        assert len(guard.incidents) == 100
+
+    times = paired(7, lambda: run(True), lambda: run(False))
+    yield ratio("1,000 small steps, one in ten bad", *times, "`diagnose=False`", 1.5)

@@ -1,0 +1,44 @@
+"""Clocks and result rows."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Row(NamedTuple):
+    work: str
+    measured: str
+    target: str = ""
+    holds: bool = True
+
+
+def now() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(function: Callable[[], object]) -> float:
+    start = now()
+    function()
+    return now() - start
+
+
+def paired(rounds: int, *functions: Callable[[], object]) -> list[list[float]]:
+    """Time the functions in turn, again and again, so that a busy machine slows them all alike."""
+    for function in functions:
+        function()
+    return [list(times) for times in zip(*([seconds(f) for f in functions] for _ in range(rounds)), strict=True)]
+
+
+def ratio(work: str, times: Sequence[float], baseline: Sequence[float], of: str, limit: float | None = None) -> Row:
+    """The ratio of the medians, with the quartiles of `times` over the same baseline as its spread."""
+    base = statistics.median(baseline)
+    low, median, high = (value / base for value in statistics.quantiles(times, n=4, method="inclusive"))
+    measured = f"{median:.2f} ({low:.2f} to {high:.2f}) times {of} ({base * 1e3:.3g} ms)"
+    return Row(work, measured, "" if limit is None else f"at most {limit:g}", limit is None or median <= limit)
