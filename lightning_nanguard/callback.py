@@ -150,7 +150,7 @@ class NaNGuard(_Callback):
         reporter = Reporter(folder, sinks, partial(compat.logger_step, trainer), run.ranks.rank)
         engine = Engine(self._options, run, self._ledger, reporter, self._on_incident)
         self._metrics = MetricWatch(trainer, engine)
-        self._driver = driver(run, engine, lambda: self in compat.callbacks(trainer))
+        self._driver = driver(run, engine, self)
         self._driver.install()
         spawn.send_home(trainer, self._ledger, self._spawned_from)
 

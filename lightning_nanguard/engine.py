@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nanguard._compat.random_state import GlobalGenerators
 from lightning_nanguard.checks.buffers import BufferCheck
 from lightning_nanguard.checks.failure import Failure
 from lightning_nanguard.checks.reading import Reading
@@ -29,7 +30,10 @@ from lightning_nanguard.run import Position, Run
 
 
 class Engine:
-    """Call ``prepare`` and ``begin`` before each batch, ``check`` before each update, then ``accept`` or ``reject``."""
+    """Before a batch, call ``prepare`` if it is needed, and ``begin``.
+
+    Before an update, call ``check``, and then ``accept`` or ``reject``.
+    """
 
     def __init__(
         self, options: Options, run: Run, ledger: Ledger, reporter: Reporter, on_incident: Callable[[Incident], None]
@@ -43,19 +47,23 @@ class Engine:
         self.step_check = StepCheck(run, self.buffer_check)
         self.responder = Responder(options, run, ledger, reporter, self.undo, on_incident)
         self.reading: Reading | None = None
+        self._global_generators = GlobalGenerators()
         self._is_open = False
         self._has_verified = False
         self._good_batches: deque[MicroBatch] = deque(maxlen=2)
-        self._position = Position(0, run.global_step, 0)
         self._last_update: Position | None = None
 
+    def needs_preparing(self) -> bool:
+        snapshots = self.responder.snapshots
+        is_due = not self._has_verified or snapshots.is_due() or (snapshots.needs_sizing and bool(self._last_update))
+        return is_due and not self._is_open
+
     def prepare(self, position: Position) -> Incident | None:
-        """Verify and snapshot the state when that is due."""
-        self._position = position
+        """Verify and snapshot the state."""
         snapshots = self.responder.snapshots
         if self._last_update is not None:
             snapshots.review_size()
-        if self._is_open or (self._has_verified and not snapshots.is_due()):
+        if self._has_verified and not snapshots.is_due():
             return None
         self._has_verified = True
         incident = self.verify(position)
@@ -69,7 +77,8 @@ class Engine:
             self._is_open = True
             self.undo.capture()
         model = self.run.model
-        self.window.add(MicroBatch.capture(batch, position, RandomState.capture(model.device, model.generators)))
+        rng = RandomState.capture(model.device, model.generators, self._global_generators)
+        self.window.add(MicroBatch.capture(batch, position, rng))
 
     def record_loss(self, loss: Tensor) -> None:
         self.step_check.record_loss(self.window[-1], loss)
@@ -183,11 +192,9 @@ class Engine:
             return None
         if self._is_open and self.options.action != "warn":
             self.undo.restore()
-        position = self._last_update if poison.owner is not None else upcoming
+        position = (self._last_update if poison.owner is not None else None) or upcoming or self.run.position
         try:
-            return self.responder.on_poison(
-                poison, position or upcoming or self._position, self._last_update is not None
-            )
+            return self.responder.on_poison(poison, position, self._last_update is not None)
         finally:
             if self.options.action != "warn":
                 self.buffer_check.healed = []
@@ -212,7 +219,8 @@ class Engine:
         return Failure(check="spike", summary=summary, index=index)
 
     def _number_of(self, optimizer: Optimizer | None) -> int:
-        return next((i for i, known in enumerate(self.run.optimizers) if known is optimizer), -1)
+        optimizers = self.run.optimizers
+        return optimizers.index(optimizer) if optimizer in optimizers else -1
 
     def _record(self, optimizer: Optimizer | None, reading: Reading) -> Record:
         rate = optimizer.param_groups[0].get("lr") if optimizer is not None else None

@@ -20,7 +20,6 @@ from lightning_nanguard.plain.step import LossFunction, LossStep, loss_in, witho
 from lightning_nanguard.reporting.files import Folder
 from lightning_nanguard.reporting.loggers import SummaryWriterSink, sink_for
 from lightning_nanguard.reporting.reporter import Reporter
-from lightning_nanguard.run import Position
 
 LOG_EVERY = 50
 
@@ -81,7 +80,6 @@ class LoopGuard:
         self._run = run = LoopRun(model, optimizer, scheduler, scaler, fabric)
         self._fabric = fabric
         self._ledger = Ledger()
-        self._batches = 0
         self._holds_zeros = self._is_window_void = False
         loggers = [] if fabric is None else fabric.loggers
         sinks = [*map(sink_for, loggers), *([] if writer is None else [SummaryWriterSink(writer)])]
@@ -115,9 +113,9 @@ class LoopGuard:
         """
         run, engine = self._run, self._engine
         run.step = LossStep(loss_fn, run.model.device, Precision.current(run.model.device))
-        earlier = engine.prepare(self._position())
-        engine.begin(batch, self._position())
-        self._batches += 1
+        earlier = engine.prepare(run.position) if engine.needs_preparing() else None
+        engine.begin(batch, run.position)
+        self._run.batches += 1
         try:
             loss = self._forward_and_backward(loss_fn, batch)
         except BaseException:
@@ -150,19 +148,16 @@ class LoopGuard:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counters, incidents and spike statistics as plain values."""
-        return {**self._ledger.state_dict(), "global_step": self._run.updates, "batches": self._batches}
+        return {**self._ledger.state_dict(), "global_step": self._run.updates, "batches": self._run.batches}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume, before or after loading the model and the optimizer. Snapshots start afresh."""
         if self._ledger.load_state_dict(state_dict):
             counts = [state_dict.get(name) for name in ("global_step", "batches")]
-            self._run.updates, self._batches = (count if isinstance(count, int) else 0 for count in counts)
+            self._run.updates, self._run.batches = (count if isinstance(count, int) else 0 for count in counts)
             if self._ledger.rate_factor.value != 1:
                 self._scale_rates_during_updates()
         self._engine.start_afresh()
-
-    def _position(self) -> Position:
-        return Position(0, self._run.updates, self._batches)
 
     def _forward_and_backward(self, loss_fn: LossFunction, batch: Any) -> Tensor | None:
         if self._holds_zeros:

@@ -1,6 +1,7 @@
 """A model's parts under the user's own names, indexed once so that no step has to walk it."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 import torch
@@ -8,7 +9,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
-from lightning_nanguard._compat.torch import WRAPPED_CHILDREN, buffers_of, is_dtensor_type, is_flattened_by_fsdp
+from lightning_nanguard._compat.torch import (
+    WRAPPED_CHILDREN,
+    buffers_of,
+    is_dtensor_type,
+    is_flattened_by_fsdp,
+    own_parameters,
+)
 
 ModelLike = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
 
@@ -27,28 +34,29 @@ class ModelIndex:
         self.modules: list[nn.Module] = []
         if self.root is not None:
             self._visit(self.root, "")
+        sharded_types = {kind for kind in set(map(type, self.modules)) if hasattr(kind, "reshard")}
+        self._fully_sharded: list[Any] = [module for module in self.modules if type(module) in sharded_types]
         self.reshard()
         self.parameters: dict[str, Tensor] = dict(self._bare)
         self.parameter_names = {id(tensor): name for name, tensor in self._bare.items()}
         for module in self.modules:
-            for key, parameter in nn.Module.named_parameters(module, recurse=False):
-                if id(parameter) not in self.parameter_names:
+            for key, parameter in own_parameters(module).items():
+                if parameter is not None and id(parameter) not in self.parameter_names:
                     name = self.parameter_names[id(parameter)] = self.path(module, key)
                     self.parameters[name] = parameter
-        self.metrics = [module for module in self.modules if isinstance(module, Metric)]
         # torch's own layers keep no state in plain attributes.
-        self.custom_modules = [
-            module
-            for module in self.modules
-            if not type(module).__module__.startswith(("torch.", "lightning.fabric")) and not isinstance(module, Metric)
-        ]
+        others = [m for m in self.modules if not type(m).__module__.startswith(("torch.", "lightning.fabric"))]
+        self.metrics = [module for module in others if isinstance(module, Metric)]
+        self.custom_modules = [module for module in others if not isinstance(module, Metric)]
         self.generators = [
             value
             for module in self.custom_modules
             for value in vars(module).values()
             if isinstance(value, torch.Generator)
         ]
-        self._tables = [(module, buffers_of(module)) for module in self.modules]
+        self._tables = [buffers_of(module) for module in self.modules]
+        self._owned_tables = list(zip(self.modules, self._tables, strict=True))
+        self._first_parameter = next(iter(self.parameters.values()), None)
 
     def _visit(self, module: nn.Module, name: str) -> None:
         if id(module) in self.module_names:
@@ -61,16 +69,18 @@ class ModelIndex:
 
     def reshard(self) -> None:
         """Make FSDP2 drop the gathered weights that it keeps after a forward pass, which a rollback would miss."""
-        for module in self.modules:
-            if hasattr(type(module), "reshard"):
-                module.reshard()  # type: ignore[operator]
+        for module in self._fully_sharded:
+            module.reshard()
 
     def path(self, module: nn.Module, key: str) -> str:
         prefix = self.module_names[id(module)]
         return f"{prefix}.{key}" if prefix else key
 
     def buffer_slots(self) -> list[tuple[nn.Module, str, Tensor | None]]:
-        return [(module, key, buffer) for module, table in self._tables if table for key, buffer in table.items()]
+        if not any(self._tables):
+            return []
+        in_use = compress(self._owned_tables, self._tables)
+        return [(module, key, buffer) for module, table in in_use for key, buffer in table.items()]
 
     def buffers(self) -> dict[str, Tensor]:
         return {self.path(module, key): buffer for module, key, buffer in self.buffer_slots() if buffer is not None}
@@ -91,7 +101,7 @@ class ModelIndex:
 
     @property
     def device(self) -> torch.device:
-        return next((parameter.device for parameter in self.parameters.values()), torch.device("cpu"))
+        return torch.device("cpu") if self._first_parameter is None else self._first_parameter.device
 
     @property
     def is_sharded(self) -> bool:
@@ -124,7 +134,10 @@ def _name_tensors(tensors: Any) -> dict[str, Tensor]:
 
 
 def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
-    return [] if optimizer is None else [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters: list[Tensor] = []
+    for group in () if optimizer is None else optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def with_inner_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:

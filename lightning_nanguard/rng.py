@@ -1,14 +1,16 @@
 """The random state that a step can draw from."""
 
 import random
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lightning_nanguard._compat.random_state import GlobalGenerators
 
 
 @dataclass(slots=True)
@@ -21,16 +23,18 @@ class RandomState:
     generators: list[tuple[torch.Generator, Tensor]]
 
     @classmethod
-    def capture(cls, device: torch.device, generators: Sequence[torch.Generator] = ()) -> "RandomState":
-        backend = _backend(device)
-        numpy_random = sys.modules.get("numpy.random")
+    def capture(
+        cls, device: torch.device, generators: Sequence[torch.Generator] = (), recent: GlobalGenerators | None = None
+    ) -> "RandomState":
+        """Pass the same ``recent`` on every step to spare exporting states that have not changed."""
+        backend, recent = _backend(device), recent or GlobalGenerators()
         return cls(
-            cpu=torch.get_rng_state(),
-            device=device,
-            on_device=backend and backend.get_rng_state(device),
-            python=random.getstate(),
-            numpy=numpy_random and numpy_random.get_state(legacy=False),
-            generators=[(generator, generator.get_state()) for generator in generators],
+            torch.get_rng_state(),
+            device,
+            backend and backend.get_rng_state(device),
+            recent.python_state(),
+            recent.numpy_state(),
+            [(generator, generator.get_state()) for generator in generators],
         )
 
     def restore(self) -> None:
@@ -54,6 +58,7 @@ class RandomState:
             import_module("numpy.random").random(997)
 
 
+@cache
 def _backend(device: torch.device) -> Any:
     """Return the module of this one device's generator. Reading every GPU would open a context on each."""
     backend = None if device.type == "cpu" else getattr(torch, device.type, None)

@@ -54,6 +54,10 @@ class Run(ABC):
     @abstractmethod
     def global_step(self) -> int: ...
 
+    @property
+    @abstractmethod
+    def position(self) -> Position: ...
+
     @abstractmethod
     def step_for_replay(self) -> Step: ...
 

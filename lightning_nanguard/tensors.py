@@ -4,6 +4,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_nanguard._compat.torch import local_shard, sparse_values
 
@@ -11,8 +12,8 @@ Kind = Literal["NaN", "Inf", "-Inf"]
 
 
 def can_be_nonfinite(tensor: Tensor) -> bool:
-    is_float = tensor.is_floating_point() or tensor.is_complex()
-    return is_float and not tensor.is_meta and not torch.nn.parameter.is_lazy(tensor)
+    dtype = tensor.dtype
+    return (dtype.is_floating_point or dtype.is_complex) and not tensor.is_meta and not is_lazy(tensor)
 
 
 def real_values(tensor: Tensor) -> Tensor:
@@ -49,8 +50,8 @@ def count_infinities(tensor: Tensor) -> int:
 
 
 def size_in_bytes(tensor: Tensor) -> int:
-    values = real_values(tensor)
-    return values.numel() * values.element_size()
+    shard = local_shard(tensor)
+    return shard.nbytes if shard.layout == torch.strided and not shard.is_nested else real_values(shard).nbytes
 
 
 def describe(tensor: Tensor) -> str:

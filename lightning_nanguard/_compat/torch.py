@@ -34,6 +34,10 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
 
@@ -56,7 +60,7 @@ def is_distributed_wrapper(kind: type) -> bool:
 
 
 def local_shard(tensor: Any) -> Tensor:
-    while is_distributed_wrapper(type(tensor)):
+    while type(tensor) is not Tensor and is_distributed_wrapper(type(tensor)):
         tensor = tensor._local_tensor if is_dtensor_type(type(tensor)) else tensor.wait()
     return tensor
 

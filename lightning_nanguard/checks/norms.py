@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from itertools import islice
 from operator import attrgetter
 
 import torch
@@ -16,6 +17,36 @@ _STRIDED = frozenset({torch.strided})
 _layout = attrgetter("layout")
 
 
+# On the CPU a small tensor's norm is nearly all overhead, so many of one shape are stacked and measured at once.
+_SMALL = 2048
+_MANY = 16
+_STACK_ELEMENTS = 2**16
+
+
+class Plan:
+    """How to measure a list that is the same on every step, worked out once."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        kinds = {(type(tensor), tensor.layout, tensor.dtype, tensor.device) for tensor in tensors}
+        is_uniform = len(kinds) == 1 and type(tensors[0]) is Tensor and tensors[0].layout == torch.strided
+        self.count = len(tensors) * is_uniform
+        """The leading tensors that are dense and of one device and dtype, and so need no sorting."""
+        by_shape: dict[torch.Size, list[int]] = {}
+        if is_uniform and tensors[0].is_cpu and tensors[0].dtype in (torch.float32, torch.float64, torch.bfloat16):
+            for index, tensor in enumerate(tensors):
+                by_shape.setdefault(tensor.shape, []).append(index)
+        self.stacks: list[list[int]] = []
+        for shape, indices in by_shape.items():
+            if len(indices) >= _MANY and 0 < shape.numel() <= _SMALL:
+                height = _STACK_ELEMENTS // shape.numel()
+                self.stacks += [indices[start : start + height] for start in range(0, len(indices), height)]
+        self.stacked = [index for stack in self.stacks for index in stack]
+        self.unstacked = sorted(set(range(self.count)).difference(self.stacked))
+
+
+NO_PLAN = Plan([])
+
+
 class Norms:
     """The L2 norm of each float tensor, left on its device until :func:`read`.
 
@@ -24,15 +55,23 @@ class Norms:
 
     __slots__ = ("order", "vectors")
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        if not (_PLAIN_TYPES.issuperset(map(type, tensors)) and _STRIDED.issuperset(map(_layout, tensors))):
-            tensors = [_dense(tensor) for tensor in tensors]
-        self.vectors: list[Tensor] = []
-        self.order: list[int] = []
-        with torch.no_grad():
-            for dtype, group, indices in group_by_device_and_dtype(tensors):
-                self.vectors.append(torch.stack(tuple(_norms(group, dtype))))
-                self.order += indices
+    def __init__(self, tensors: list[Tensor], plan: Plan = NO_PLAN) -> None:
+        self.vectors = [
+            torch.linalg.vector_norm(torch.stack([tensors[i] for i in stack]).reshape(len(stack), -1), dim=1)
+            for stack in plan.stacks
+        ]
+        known = [tensors[i] for i in plan.unstacked] if plan.stacks else tensors[: plan.count]
+        rest = known[-1:] + tensors[plan.count :]  # one known tensor finds the group for all of them
+        if not (_PLAIN_TYPES.issuperset(map(type, rest)) and _STRIDED.issuperset(map(_layout, rest))):
+            rest = [_dense(tensor) for tensor in rest]
+        groups = list(group_by_device_and_dtype(rest))
+        self.order = plan.stacked.copy()
+        """Where each norm of the vectors belongs; empty if they are in order."""
+        for dtype, group, indices in groups:
+            leads = bool(known) and indices[0] == 0
+            self.vectors.append(torch.stack(_norms(known[:-1] + group if leads else group, dtype)))
+            if plan.stacks or len(groups) > 1:
+                self.order += plan.unstacked * leads + [plan.count + i - bool(known) for i in indices[leads:]]
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -42,7 +81,7 @@ def _dense(tensor: Tensor) -> Tensor:
     return comparable(tensor.coalesce() if tensor.is_sparse else tensor)
 
 
-def _norms(group: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+def _norms(group: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...] | list[Tensor]:
     if dtype in (torch.float32, torch.float64):
         return foreach_norm(group)
     if dtype is torch.bfloat16 and group[0].is_cpu:  # has float32's range, and the CPU would copy to widen it
@@ -54,28 +93,25 @@ def _norms(group: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
 
 def read(*items: Norms | Sequence[Tensor]) -> list[list[float]]:
     """Bring norms and lists of one-element tensors to the host, stalling once for each accelerator."""
-    parts = [item.vectors if isinstance(item, Norms) else item for item in items]
-    waiting: dict[torch.device, list[Tensor]] = {}
-    for part in parts:
-        for tensor in part:
-            if not tensor.is_cpu:
-                waiting.setdefault(tensor.device, []).append(tensor.reshape(-1))
-    arrived = {device: iter(torch.cat(vectors).tolist()) for device, vectors in waiting.items()}
-
-    results = []
-    for item, part in zip(items, parts, strict=True):
+    results: list[list[float]] = []
+    waiting: dict[torch.device, list[tuple[Tensor, list[float], int]]] = {}
+    for item in items:
         values: list[float] = []
-        for tensor in part:
-            if not tensor.is_cpu:
-                source = arrived[tensor.device]
-                values += [next(source) for _ in range(tensor.numel())]
-            elif tensor.dim() == 1:
-                values += tensor.tolist()
-            else:
-                values.append(tensor.item())
-        if isinstance(item, Norms) and len(part) > 1:
-            values = [value for _, value in sorted(zip(item.order, values, strict=True))]
         results.append(values)
+        for tensor in item.vectors if isinstance(item, Norms) else item:
+            if not tensor.is_cpu:
+                waiting.setdefault(tensor.device, []).append((tensor.reshape(-1), values, len(values)))
+                values += [math.nan] * tensor.numel()
+            else:
+                values += tensor.tolist() if tensor.dim() == 1 else [tensor.item()]
+    for entries in waiting.values():
+        arrived = iter(torch.cat([vector for vector, _, _ in entries]).tolist())
+        for vector, values, start in entries:
+            values[start : start + len(vector)] = islice(arrived, len(vector))
+    for item, values in zip(items, results, strict=True):
+        if isinstance(item, Norms) and item.order:
+            for position, value in zip(item.order, values.copy(), strict=True):
+                values[position] = value
     return results
 
 

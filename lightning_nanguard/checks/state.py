@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -48,7 +49,8 @@ class StateCheck:
             for entry in self._entries(optimizers, averages)
             if can_be_nonfinite(entry.tensor) and entry.name not in ignore and entry.name not in self.placeholders
         ]
-        (norms,) = read(Norms([entry.tensor for entry in entries]))
+        with torch.no_grad():
+            (norms,) = read(Norms([entry.tensor for entry in entries]))
         found = [
             (entry, kind) for entry, norm in zip(entries, norms, strict=True) if (kind := self._judge(entry, norm))
         ]
@@ -70,7 +72,7 @@ class StateCheck:
 
     def _entries(self, optimizers: Sequence[Optimizer], averages: Sequence[nn.Module]) -> Iterator[_Entry]:
         for name, parameter in self.model.parameters.items():
-            yield _Entry("parameter", name, name, getattr(parameter, "ds_tensor", parameter))  # ZeRO-3's shard
+            yield _Entry("parameter", name, name, vars(parameter).get("ds_tensor", parameter))  # ZeRO-3's shard
         for name, buffer in self.model.buffers().items():
             yield _Entry("buffer", name, name, buffer)
         for optimizer in (inner for outer in optimizers for inner in with_inner_optimizers(outer)):

@@ -9,7 +9,7 @@ from lightning_nanguard._compat.torch import local_shard, scale_of
 from lightning_nanguard.checks.buffers import BufferCheck
 from lightning_nanguard.checks.failure import merge_failures
 from lightning_nanguard.checks.locate import locate_failure, nonfinite_inputs
-from lightning_nanguard.checks.norms import Norms, exact_norm, norm_limit, read
+from lightning_nanguard.checks.norms import NO_PLAN, Norms, Plan, exact_norm, norm_limit, read
 from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.state import bad_setting
 from lightning_nanguard.checks.window import MicroBatch, Window
@@ -27,6 +27,7 @@ class StepCheck:
         self.usual_inputs: set[tuple[str, bool]] = set()
         """The path of each input that is non-finite in good batches too, and whether it is NaN."""
         self._is_sharded = run.model.is_sharded
+        self._plans: dict[int, tuple[int, Plan]] = {}
         self._shares: dict[int, float] = {}
 
     def record_loss(self, micro: MicroBatch, loss: Tensor) -> None:
@@ -34,7 +35,8 @@ class StepCheck:
         micro.losses.append(loss if loss.numel() == 1 else loss.float().mean())
 
     def record_gradients(self, micro: MicroBatch) -> None:
-        micro.gradient_norms = {id(optimizer): Norms(gradients_of(optimizer)[1]) for optimizer in self.run.optimizers}
+        for optimizer in self.run.optimizers:
+            micro.gradient_norms[id(optimizer)] = self._measure(optimizer, gradients_of(optimizer)[1], [])
 
     def record_end(self, micro: MicroBatch) -> None:
         """Note, without reading back, what a batch that doesn't end its window leaves behind."""
@@ -59,28 +61,43 @@ class StepCheck:
         buffers = self.buffers.tensors()
         scale = None if self.run.scaler is None else scale_of(self.run.scaler)
         norms, losses, scales, unclipped, *input_norms = read(
-            Norms(gradients + buffers + last.inputs),
+            self._measure(optimizer, gradients, buffers + last.inputs),
             [loss for micro in window for loss in micro.losses],
             () if scale is None else (scale,),
             last.gradient_norms.get(id(optimizer), ()) if scale is None else (),
-            *(micro.input_norms or () for micro in window[:-1]),
+            *[micro.input_norms or () for micro in window[:-1]],
         )
         first_buffer, first_input = len(gradients), len(gradients) + len(buffers)
         reading = Reading(parameters, norms[:first_buffer], losses, [*input_norms, norms[first_input:]])
-        if not math.isfinite(sum(reading.norms)):
+        reading.grad_norm = math.hypot(*reading.norms)
+        if not math.isfinite(reading.grad_norm):
             _inspect_gradients(reading, gradients)
         if scales and scales[0] > 0:
             reading.scale = scales[0]
             reading.losses = [loss / reading.scale for loss in losses]
             if still_scaled:
                 reading.norms = [norm / reading.scale for norm in reading.norms]
-        reading.loss, reading.grad_norm = sum(reading.losses), math.hypot(*reading.norms)
-        if parameters and not reading.bad_gradients:
+                reading.grad_norm /= reading.scale
+        reading.loss = sum(reading.losses)
+        if parameters and not reading.bad_gradients and (unclipped or reading.grad_norm > _FITS_EVERY_DTYPE):
             reading.overflowed = overflows(reading.grad_norm, parameters, reading.norms)
             reading.clipped_overflow = not reading.overflowed and overflows(math.hypot(*unclipped), parameters)
-        reading.spoiled_buffers, reading.stale_buffers = self.buffers.judge(norms[first_buffer:first_input])
+        if buffers or self.buffers.healed:
+            reading.spoiled_buffers, reading.stale_buffers = self.buffers.judge(norms[first_buffer:first_input])
         reading.bad_setting = None if optimizer is None else bad_setting([optimizer])
         return reading
+
+    def _measure(self, optimizer: Optimizer | None, gradients: list[Tensor], others: list[Tensor]) -> Norms:
+        count, plan = self._plans.get(id(optimizer), (0, NO_PLAN))
+        if count != len(gradients):
+            # Only while every parameter has a gradient does the same count mean the same gradients.
+            plan = Plan(gradients) if len(gradients) == len(parameters_of(optimizer)) else NO_PLAN
+            self._plans[id(optimizer)] = (len(gradients), plan)
+        try:
+            return Norms(gradients + others, plan)
+        except RuntimeError:  # a gradient has changed its shape or become sparse
+            self._plans[id(optimizer)] = (len(gradients), NO_PLAN)
+            return Norms(gradients + others)
 
     def _is_bad_anywhere(self, reading: Reading, optimizer: Optimizer | None) -> bool:
         """Agree with the other ranks, and make the reading's loss and norm the global ones."""
@@ -127,3 +144,4 @@ def _inspect_gradients(reading: Reading, gradients: list[Tensor]) -> None:
             reading.bad_gradients.append(i)
         elif math.isinf(norm):
             reading.norms[i] = exact_norm(gradients[i])
+    reading.grad_norm = math.hypot(*reading.norms)

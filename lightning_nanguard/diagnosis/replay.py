@@ -43,7 +43,7 @@ class Scene:
     """The micro-batch under suspicion."""
     rewind: Callable[[], None] = do_nothing
     """Takes buffers and module attributes back to the start of the window."""
-    backward: Backward = Tensor.backward  # type: ignore[assignment]
+    backward: Backward = Tensor.backward
     ranks: Ranks = field(default_factory=Ranks)
     usual_inputs: Collection[tuple[str, bool]] = ()
     good_batch: Any = None
@@ -146,7 +146,7 @@ def _seed(tracer: Tracer, scene: Scene, inputs: dict[str, Tensor]) -> None:
         tracer.seed(tensor, "input", path, _INFINITIES if is_usual else () if scene.has_trained else ("-Inf",))
     buffers = scene.model.buffers()
     state = {name: t for name, t in {**scene.model.parameters, **buffers}.items() if can_be_nonfinite(t)}
-    for (name, tensor), norm in zip(state.items(), *read(Norms(list(state.values()))), strict=True):
+    for (name, tensor), norm in zip(state.items(), *read(Norms([t.detach() for t in state.values()])), strict=True):
         if not math.isfinite(norm):
             is_deliberate = scene.has_trained or name in buffers
             tracer.seed(tensor, "buffer" if name in buffers else "parameter", name, _INFINITIES * is_deliberate)

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from lightning_nanguard._compat.lightning import unwrap_fabric_optimizer
 from lightning_nanguard.model import ModelIndex, ModelLike
 from lightning_nanguard.ranks import Ranks
-from lightning_nanguard.run import Run, Step
+from lightning_nanguard.run import Position, Run, Step
 
 
 class LoopRun(Run):
@@ -26,7 +26,7 @@ class LoopRun(Run):
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.ranks = self._connect(fabric)
         self.step: Step | None = None
-        self.updates = 0
+        self.updates = self.batches = 0
         self.is_stopped = False
 
     def _connect(self, fabric: Any) -> Ranks:
@@ -51,6 +51,10 @@ class LoopRun(Run):
     @property
     def global_step(self) -> int:
         return self.updates
+
+    @property
+    def position(self) -> Position:
+        return Position(0, self.updates, self.batches)
 
     def step_for_replay(self) -> Step:
         assert self.step is not None

@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Callable
 
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 
 from lightning_nanguard._compat.torch import version_of
 from lightning_nanguard.model import parameters_of
 from lightning_nanguard.recovery.copies import OptimizerCopy, Vault, bring_back
+
+_STANDARD = frozenset({Adam, AdamW, RMSprop, SGD})
 
 
 class EarlyMovers:
@@ -16,6 +18,10 @@ class EarlyMovers:
     def __init__(self) -> None:
         self._moves_early: dict[int, bool] = {}
         self._version = 0
+
+    @staticmethod
+    def never_moves_early(optimizer: Optimizer) -> bool:
+        return type(optimizer) in _STANDARD
 
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
         """Return a function that takes the step back, if this optimizer needs one."""

@@ -105,8 +105,9 @@ class OptimizerCopy:
 
     def restore(self) -> None:
         for optimizer, state, groups, counters in self._kept:
+            restored = bring_back(state)  # first, while the live state keeps its tensors alive
             optimizer.state.clear()
-            optimizer.state.update(bring_back(state))
+            optimizer.state.update(restored)
             for group, settings in zip(optimizer.param_groups, groups, strict=False):  # later groups stay
                 group.update(bring_back(settings))
             vars(optimizer).update(counters)

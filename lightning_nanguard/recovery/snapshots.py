@@ -60,7 +60,7 @@ class Snapshots:
         self.budget = budget_of_rank(options.snapshot_memory_gb, run.ranks) if self.enabled else 0.0
         self.kept: list[Snapshot] = []
         self._last_period: int | None = None
-        self._sized_with_state = False
+        self.needs_sizing = self.enabled
 
     @property
     def steps(self) -> list[int]:
@@ -93,8 +93,8 @@ class Snapshots:
 
     def review_size(self) -> None:
         """The first update allocates the optimizer's state, and only then is a snapshot's real size known."""
-        if self.enabled and not self._sized_with_state:
-            self._sized_with_state = True
+        if self.needs_sizing:
+            self.needs_sizing = False
             self._capacity()
 
     def clear(self) -> None:
@@ -109,7 +109,7 @@ class Snapshots:
         size = max(_state_size(self.run), 1)
         capacity, size, budget = min(self.run.ranks.gather((int(self.budget // size), size, self.budget)))
         if capacity == 0:
-            self.enabled = False
+            self.enabled = self.needs_sizing = False
             self.kept.clear()
             self.warn(
                 "snapshot memory",

@@ -63,7 +63,7 @@ class DeepSpeedDriver(Driver):
     def before_update(self, optimizer: Optimizer) -> None:
         pass
 
-    def optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         deepspeed, engine = self.run.deepspeed, self.engine
         ends_window = deepspeed.is_gradient_accumulation_boundary()
         result = original(*args, **kwargs)

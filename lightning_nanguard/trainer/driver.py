@@ -33,10 +33,9 @@ class Driver:
 
     run_type = TrainerRun
 
-    def __init__(self, run: TrainerRun, engine: Engine, is_attached: Callable[[], bool]) -> None:
+    def __init__(self, run: TrainerRun, engine: Engine, guard: object) -> None:
         self.run, self.engine, self.trainer = run, engine, run.trainer
-        self.is_attached = is_attached
-        """False while the Tuner runs its own loop, which takes the callbacks away but not the patches."""
+        self.guard = guard
         self.rate_factor = engine.ledger.rate_factor
         self.changes_run = engine.options.action != "warn"
         self.movers = EarlyMovers()
@@ -48,6 +47,7 @@ class Driver:
         """Whether this batch's latest optimizer step was dropped."""
         self._is_window_void = False
         """A rollback came between two of its micro-batches."""
+        self._watches_schedulers = False
         self._closure_calls = 0
         self._hook: str | None = None
         self._take_back: Callable[[], None] | None = None
@@ -56,10 +56,16 @@ class Driver:
         strategy = self.trainer.strategy
         self._wrap(self.patches, strategy, "training_step", self.training_step)
         self._wrap(self.patches, strategy, "optimizer_step", self.optimizer_step)
-        self._wrap(self.patches, *compat.scheduler_updates(self.trainer), self._update_schedulers)
         self._wrap(self.checkpoint_patch, self.trainer, "save_checkpoint", self._save_checkpoint)
         self.patches.callback(self.run.close)
         self.patches.callback(self.batch_patches.close)
+
+    def _watch_schedulers(self) -> None:
+        """A healthy run never needs this patch, so it goes in on first use."""
+        owner, name = compat.scheduler_updates(self.trainer)
+        if not self._watches_schedulers:
+            self._watches_schedulers = True
+            self._wrap(self.patches, owner, name, self._update_schedulers)
 
     def uninstall(self) -> None:
         self.patches.close()
@@ -79,22 +85,25 @@ class Driver:
         self.checkpoint_patch.enter_context(patched(strategy, on_exception=finish))
 
     def _wrap(self, stack: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
+        original, guard, trainer = getattr(owner, name), self.guard, self.trainer
 
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs) if self.is_attached() else original(*args, **kwargs)
+            # The Tuner runs a loop of its own, for which it takes the callbacks away but not the patches.
+            return wrapper(original, *args, **kwargs) if guard in trainer.callbacks else original(*args, **kwargs)
 
         stack.enter_context(patched(owner, **{name: dispatch}))
 
     def on_batch_start(self) -> None:
-        self.batch_patches.close()
         self.dropped = False
         self.run.steps_in_batch = 0
-        self.engine.prepare(self.run.position)
+        if self.engine.needs_preparing():
+            self.engine.prepare(self.run.position)
         self.apply_rate_factor()
 
     def apply_rate_factor(self) -> None:
-        self.rate_factor.apply(self.run.optimizers)
+        if self.rate_factor.value != 1.0:
+            self._watch_schedulers()
+            self.rate_factor.apply(self.run.optimizers)
 
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.run.takes_batch_idx = len(args) > 1
@@ -107,7 +116,7 @@ class Driver:
         self.engine.record_loss(loss)
 
     def on_gradients(self) -> None:
-        if compat.is_accumulating(self.trainer):
+        if self.trainer.accumulate_grad_batches > 1 and compat.is_accumulating(self.trainer):
             self.engine.record_gradients()
 
     def on_batch_end(self) -> None:
@@ -154,7 +163,9 @@ class Driver:
     def enter_step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         self._closure_calls = 0
         self._hook = compat.current_hook(self.run.module)
-        self._take_back = self.movers.before_step(optimizer) if self.changes_run else None
+        if not self.changes_run or self.movers.never_moves_early(optimizer):
+            return closure
+        self._take_back = self.movers.before_step(optimizer)
 
         def watched() -> Any:
             self.movers.before_closure(optimizer)
@@ -178,6 +189,7 @@ class Driver:
         self, optimizer: Optimizer | None, failure: Failure | None, take_back: Callable[[], None] | None
     ) -> Incident | None:
         self.dropped, self._is_window_void = True, False
+        self._watch_schedulers()
         self._undo_after_batch_end()
         if failure is not None:
             return self.engine.reject(optimizer, failure, take_back)
@@ -202,9 +214,6 @@ class Driver:
     def _update_schedulers(self, original: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
         if interval == "step" and self.dropped:
             return
-        if self.rate_factor.value == 1.0:
-            original(interval, *args, **kwargs)
-            return
         with self.rate_factor.lifted(self.run.optimizers):
             original(interval, *args, **kwargs)
 
@@ -214,6 +223,7 @@ class Driver:
         if incident is not None and incident.restored_step is not None:
             self._is_window_void = is_mid_window and not self.run.is_stopped
             self.dropped = True
+            self._watch_schedulers()
         return incident
 
     def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,179 @@
+"""Each private name that the guard relies on, so that a release which moves one fails here first."""
+
+import gc
+import random
+import weakref
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from torch import nn
+from torchmetrics import CatMetric, SumMetric
+
+from lightning_nanguard._compat import lightning as trainers
+from lightning_nanguard._compat import torch as compat
+from lightning_nanguard._compat.random_state import GlobalGenerators
+from lightning_nanguard._compat.torchmetrics import MetricState
+from tests.helpers import NAN, At, ManualNet, Net, fit, make_batches, make_trainer
+
+aten = torch.ops.aten
+
+
+def test_foreach_and_grouping():
+    a, b, c = torch.ones(4), torch.ones(1, dtype=torch.half), torch.zeros(4)
+    groups = {dtype: indices for dtype, _, indices in compat.group_by_device_and_dtype([a, b, c])}
+    assert groups == {torch.float32: [0, 2], torch.float16: [1]}
+    compat.foreach_copy([c], [a])
+    assert compat.foreach_norm([c])[0] == 2
+    assert compat.version_of(c) == 1
+
+
+def test_module_tables_and_wrappers():
+    layer = nn.BatchNorm1d(2)
+    layer.register_buffer("scratch", torch.ones(1), persistent=False)
+    assert compat.buffers_of(layer)["running_mean"] is layer.running_mean
+    assert compat.own_parameters(layer)["bias"] is layer.bias
+    assert [compat.is_persistent(layer, name) for name in ("running_mean", "scratch")] == [True, False]
+    compiled = torch.compile(layer, backend="eager")
+    assert dict(compiled.named_children()).keys() <= compat.WRAPPED_CHILDREN
+    assert (compat.is_compiled([compiled]), compat.is_compiled([layer])) == (True, False)
+
+
+def test_sparse_values_share_memory():
+    tensor = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,))
+    compat.sparse_values(tensor).zero_()
+    assert tensor.to_dense().sum() == 0
+
+
+def test_scaler_and_fused_optimizer():
+    scaler, weight = torch.amp.GradScaler("cpu", 4.0), nn.Parameter(torch.ones(1))
+    assert compat.scale_of(scaler) is None
+    scaler.scale(weight)
+    assert compat.scale_of(scaler) == 4
+    assert [compat.unscales_in_step(torch.optim.Adam([weight], fused=fused)) for fused in (True, False)] == [
+        True,
+        False,
+    ]
+
+
+def test_autograd_nodes():
+    number, seen = compat.next_node_number(), []
+    result = torch.ones((), requires_grad=True).exp()
+    result.grad_fn.register_prehook(lambda _: seen.append(compat.running_node()))
+    result.backward()
+    assert (seen, compat.running_node()) == ([("ExpBackward0", number)], None)
+
+
+def test_schemas():
+    assert compat.argument_names(aten.add_.Tensor) == ["self", "other", "alpha"]
+    assert compat.written_arguments(aten.add_.Tensor) == {"self"}
+    assert "running_var" in compat.written_arguments(aten.native_batch_norm.default)
+    assert (compat.is_operator(aten.add.Tensor), compat.is_operator(torch.ops.higher_order.cond)) == (True, False)
+
+
+def test_dispatch_modes_can_be_paused():
+    class Refusing(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, *args, **kwargs):
+            raise AssertionError
+
+    with Refusing(), compat.without_dispatch_modes():
+        assert torch.ones(1) == 1
+
+
+def test_storage_object_lives_as_long_as_its_memory():
+    tensor = torch.ones(4)
+    storage, view = weakref.ref(tensor.untyped_storage()), tensor[1:]
+    del tensor
+    gc.collect()
+    assert storage() is view.untyped_storage()
+    del view
+    assert storage() is None
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_cached_generator_states_are_never_stale(seed):
+    recent, rng = GlobalGenerators(), random.Random(seed)
+    draws = [random.random, random.gauss, np.random.rand, np.random.randn, lambda: np.random.seed(seed), int, int]
+    for _ in range(300):
+        draw = rng.choice(draws)
+        draw(0, 1) if draw == random.gauss else draw()
+        assert recent.python_state() == random.getstate()
+        np.testing.assert_equal(recent.numpy_state(), np.random.get_state(legacy=False))
+    assert recent.python_state() is recent.python_state()
+
+
+@pytest.mark.parametrize("kind", [SumMetric, CatMetric])
+def test_metric_state(kind):
+    metric = kind()
+    metric.update(torch.tensor([2.0]))
+    state = MetricState(metric)
+    metric.update(torch.tensor([3.0]))
+    metric.compute()
+    state.restore()
+    assert (metric.compute(), metric.update_count) == (2, 1)
+
+
+def test_position_in_the_loop():
+    seen = []
+
+    def look(trainer, model):
+        functions = (trainers.batch_index, trainers.is_accumulating, trainers.logger_step, trainers.should_log)
+        seen.append((*(function(trainer) for function in functions), trainers.current_hook(model)))
+        assert not trainers.runs_forward_only(trainer)
+        assert callable(getattr(*trainers.scheduler_updates(trainer)))
+
+    fit(Net(), make_batches(4), At([0, 3], look), accumulate_grad_batches=2, log_every_n_steps=2)
+    assert seen == [(0, True, 0, False, "on_train_batch_end"), (3, False, 1, True, "on_train_batch_end")]
+
+
+@pytest.mark.parametrize("make", [Net, ManualNet])
+def test_global_step(make):
+    trainer = fit(make(), make_batches(3))
+    trainers.set_global_step(trainer, 7)
+    trainers.cancel_next_increment(trainer)
+    assert trainer.global_step == 6
+
+
+def test_logged_values():
+    def log_and_forget(trainer, model):
+        forget = trainers.capture_logged(trainer)
+        model.log("extra", NAN)
+        forget(False)
+        trainers.callback_metrics(trainer)["mine"] = torch.ones(())
+        trainers.progress_bar_metrics(trainer)["mine"] = 1
+
+    trainer = fit(Net(), make_batches(2), At([1], log_and_forget))
+    assert "extra" not in trainer.callback_metrics
+    assert trainer.callback_metrics["mine"] == trainer.progress_bar_metrics["mine"] == 1
+
+
+def test_callbacks_that_remember_a_step():
+    rewinds, saver, swa = [], ModelCheckpoint("ckpt"), StochasticWeightAveraging(0.01, 1)
+    capture = At([1], lambda trainer, model: rewinds.append(trainers.capture_callback_markers(trainer)))
+    trainer = fit(Net(scheduler=False), make_batches(3), capture, swa, saver, max_epochs=3, enable_checkpointing=True)
+    rewinds[0]()
+    assert (saver._last_global_step_saved, swa.n_averaged, swa._latest_update_epoch) == (2, 1, 0)
+    assert len(trainers.averaged_models(trainer)) == 1
+
+
+def test_manual_optimization_and_attaching():
+    model = ManualNet()
+    trainer = fit(model, make_batches(1))
+    model.toggle_optimizer(trainer.optimizers[0])
+    assert list(trainers.untoggled_flags(model).values()) == [True] * 6
+    assert trainers.optimizer_wrappers(trainer) == [model.optimizers()]
+    fresh = Net()
+    with trainers.attached(fresh, make_trainer(), epoch=2, step=9):
+        assert (fresh.current_epoch, fresh.global_step) == (2, 9)
+
+
+def test_fabric():
+    fabric, layer = L.Fabric(accelerator="cpu", precision="bf16-mixed"), nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(layer.parameters())
+    model, wrapped = fabric.setup(layer, optimizer)
+    assert trainers.unwrap_fabric_optimizer(wrapped) is trainers.unwrap_fabric_optimizer(optimizer) is optimizer
+    with trainers.inside_fabric_backward():
+        model(torch.ones(1)).backward()
+    assert layer.bias.grad == 1
