@@ -45,7 +45,7 @@ class Classifier(L.LightningModule):
 
 def train(name, callbacks):
     """Return the accuracy on 360 held-out images."""
-    torch.manual_seed(0)
+    torch.manual_seed(3)
     digits = load_digits()
     order = torch.randperm(len(digits.target))
     images, labels = torch.tensor(digits.images, dtype=torch.float32)[order], torch.tensor(digits.target)[order]

@@ -241,7 +241,7 @@ class NaNGuard(_Callback):
     def _finish(self, is_interrupted: bool = False) -> None:
         driver, self._driver, self._metrics = self._driver, None, None
         if driver is not None:
-            driver.interrupt() if is_interrupted else driver.uninstall()
+            driver.interrupt() if is_interrupted else driver.finish()
             driver.engine.reporter.summary(self._ledger)
 
     def _on_incident(self, incident: Incident) -> None:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -47,15 +48,20 @@ class Engine:
         self.step_check = StepCheck(run, self.buffer_check)
         self.responder = Responder(options, run, ledger, reporter, self.undo, on_incident)
         self.reading: Reading | None = None
+        self.is_void = False
+        """A rollback came in the middle of the open window, whose step must be discarded."""
         self._global_generators = GlobalGenerators()
         self._is_open = False
-        self._has_verified = False
+        self._is_trusted = False
+        # Above it, Adam's second moment can overflow unseen while the weights stay finite.
+        has_half = any(parameter.dtype == torch.float16 for parameter in run.model.parameters.values())
+        self._largest_safe_norm = math.sqrt(torch.finfo(torch.float16).max) if has_half else math.inf
         self._good_batches: deque[MicroBatch] = deque(maxlen=2)
         self._last_update: Position | None = None
 
     def needs_preparing(self) -> bool:
         snapshots = self.responder.snapshots
-        is_due = not self._has_verified or snapshots.is_due() or (snapshots.needs_sizing and bool(self._last_update))
+        is_due = not self._is_trusted or snapshots.is_due() or (snapshots.needs_sizing and bool(self._last_update))
         return is_due and not self._is_open
 
     def prepare(self, position: Position) -> Incident | None:
@@ -63,9 +69,9 @@ class Engine:
         snapshots = self.responder.snapshots
         if self._last_update is not None:
             snapshots.review_size()
-        if self._has_verified and not snapshots.is_due():
+        if self._is_trusted and not snapshots.is_due():
             return None
-        self._has_verified = True
+        self._is_trusted = True
         incident = self.verify(position)
         if snapshots.is_due():
             with self.ledger.rate_factor.lifted(self.run.optimizers):
@@ -81,10 +87,12 @@ class Engine:
         self.window.add(MicroBatch.capture(batch, position, rng))
 
     def record_loss(self, loss: Tensor) -> None:
-        self.step_check.record_loss(self.window[-1], loss)
+        if self.window:  # else it is a backward pass outside any training step
+            self.step_check.record_loss(self.window[-1], loss)
 
     def record_gradients(self) -> None:
-        self.step_check.record_gradients(self.window[-1])
+        if self.window:
+            self.step_check.record_gradients(self.window[-1])
 
     def record_end(self) -> None:
         self.step_check.record_end(self.window[-1])
@@ -110,6 +118,8 @@ class Engine:
             self._last_update = last.position
         if reading is not None and reading.failure is None:
             self.responder.on_good_step(self._number_of(optimizer), self._record(optimizer, reading))
+            if reading.grad_norm > self._largest_safe_norm:
+                self._is_trusted = False
             if last not in self._good_batches:
                 self._good_batches.append(last)
         self.close()
@@ -166,12 +176,12 @@ class Engine:
     def start_afresh(self) -> None:
         """Forget the snapshots, since the user has loaded another state."""
         self.responder.snapshots.clear()
-        self._has_verified, self._last_update = False, None
+        self._is_trusted, self._last_update = False, None
         self.close()
 
     def close(self) -> None:
         self.window = Window()
-        self._is_open = False
+        self._is_open = self.is_void = False
 
     def continue_batch(self, micro: MicroBatch) -> None:
         """Open a new window inside a batch that steps more than one optimizer."""
@@ -193,12 +203,11 @@ class Engine:
         if self._is_open and self.options.action != "warn":
             self.undo.restore()
         position = (self._last_update if poison.owner is not None else None) or upcoming or self.run.position
-        try:
-            return self.responder.on_poison(poison, position, self._last_update is not None)
-        finally:
-            if self.options.action != "warn":
-                self.buffer_check.healed = []
-                self.close()
+        incident = self.responder.on_poison(poison, position, self._last_update is not None)
+        if self._is_open and self.options.action != "warn":
+            self.is_void, self.buffer_check.healed = True, []
+            self.undo.capture()
+        return incident
 
     def scalars(self) -> dict[str, float]:
         reading = self.reading

@@ -80,7 +80,7 @@ class LoopGuard:
         self._run = run = LoopRun(model, optimizer, scheduler, scaler, fabric)
         self._fabric = fabric
         self._ledger = Ledger()
-        self._holds_zeros = self._is_window_void = False
+        self._holds_zeros = False
         loggers = [] if fabric is None else fabric.loggers
         sinks = [*map(sink_for, loggers), *([] if writer is None else [SummaryWriterSink(writer)])]
         folders = [getattr(owner, "log_dir", None) for owner in (writer, *loggers)]
@@ -141,10 +141,7 @@ class LoopGuard:
         Raises:
             NonFiniteError: If they are not finite and the guard can't recover.
         """
-        is_mid_window = bool(self._engine.window)
-        incident = self._engine.verify(None)
-        self._is_window_void |= is_mid_window and not self._engine.window
-        return incident
+        return self._engine.verify(None)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counters, incidents and spike statistics as plain values."""
@@ -176,8 +173,7 @@ class LoopGuard:
         run, engine = self._run, self._engine
         has_loss = any(micro.losses for micro in engine.window)
         incident = None
-        if self._is_window_void or run.is_stopped:
-            self._is_window_void = False
+        if engine.is_void or run.is_stopped:
             engine.discard(run.optimizer)
         elif (failure := engine.check(run.optimizer, still_scaled=True)) is None:
             engine.accept(run.optimizer if has_loss else None, has_updated=has_loss)

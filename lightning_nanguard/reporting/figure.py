@@ -8,6 +8,7 @@ from lightning_nanguard.incident import Incident
 from lightning_nanguard.reporting import text
 
 _MAX_LABELS = 24
+_LEAST_COLUMNS = 12
 _RED = "#e4002b"
 
 
@@ -20,7 +21,7 @@ def draw(incident: Incident, run_up: RunUp) -> Any:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 10}):
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 11}):
         figure = Figure(figsize=(9, min(8.5, 3.2 + 0.22 * len(run_up.layers))), dpi=100, layout="constrained")
         (top, corner), (heat, legend) = figure.subplots(2, 2, height_ratios=(1, 3), width_ratios=(40, 1))
         corner.axis("off")
@@ -30,8 +31,12 @@ def draw(incident: Incident, run_up: RunUp) -> Any:
         top.tick_params(labelbottom=False)
         top.axvline(len(run_up.steps) - 1, color=_RED)
         culprit = "unknown" if incident.culprit is None else text.title(incident.culprit)
-        top.set_title(f"Step {incident.global_step}: {_clip(culprit, 70)}", loc="left")
-        figure.colorbar(_draw_norms(heat, run_up), cax=legend, label="log10 of the gradient norm (red: NaN or Inf)")
+        figure.suptitle(f"Step {incident.global_step}: {_clip(culprit, 80)}", fontsize=11, fontweight="bold")
+        image = _draw_norms(heat, run_up)
+        figure.colorbar(image, cax=legend, label="log10 of the gradient norm")
+        legend.set_visible(image.get_array().count() > 0)
+        last = len(run_up.steps) - 1
+        heat.set_xlim(min(0, last - _LEAST_COLUMNS) - 0.5, last + 0.5)
         _label_axes(heat, run_up, incident)
         canvas = FigureCanvasAgg(figure)
         canvas.draw()
@@ -51,24 +56,30 @@ def _draw_norms(axes: Any, run_up: RunUp) -> Any:
     return image
 
 
+def _guilty_rows(names: list[str], module: str | None) -> list[int]:
+    """An op in a module without weights is marked by the layers of its parent."""
+    while module:
+        if rows := [row for row, name in enumerate(names) if f"{name}.".startswith(f"{module}.")]:
+            return rows
+        module = module.rpartition(".")[0]
+    return []
+
+
 def _label_axes(axes: Any, run_up: RunUp, incident: Incident) -> None:
     names, last = list(run_up.layers), len(run_up.steps) - 1
     columns = list(range(last, -1, -max(1, round(len(run_up.steps) / 8))))
     axes.set_xticks(columns, [f"{run_up.steps[i]}" + ("\nbad" if i == last else "") for i in columns])
     axes.get_xticklabels()[0].set_color(_RED)
-    axes.set_xlabel("global step")
+    axes.set_xlabel("global step (red: NaN or Inf)")
 
-    module = None if incident.culprit is None else incident.culprit.module
-    guilty = [row for row, name in enumerate(names) if module and f"{name}.".startswith(f"{module}.")]
-    while module and not guilty:  # an op in a module without weights is marked by its parent's layers
-        module = module.rpartition(".")[0]
-        guilty = [row for row, name in enumerate(names) if module and f"{name}.".startswith(f"{module}.")]
+    guilty = _guilty_rows(names, None if incident.culprit is None else incident.culprit.module)
     spacing = -(-len(names) // _MAX_LABELS)
     rows = [row for row in range(0, len(names), spacing) if not guilty or abs(row - guilty[0]) >= spacing] + guilty[:1]
     axes.set_yticks(rows, [_clip(text.printable(names[row]), 36) for row in rows])
     if guilty:
         axes.get_yticklabels()[-1].set(color=_RED, fontweight="bold")
-        axes.axhspan(guilty[0] - 0.5, guilty[-1] + 0.5, fill=False, edgecolor=_RED, linewidth=1.5)
+        margin = max(0.5, len(names) / 100)  # so that the frame never hides the rows inside it
+        axes.axhspan(guilty[0] - margin, guilty[-1] + margin, fill=False, edgecolor="white", linestyle="--")
 
 
 def _clip(label: str, length: int) -> str:

@@ -1,15 +1,21 @@
 """Scalars, reports and pictures, in each experiment logger's own way."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_nanguard.reporting.text import markdown
 
 ALERTS = "nanguard/alerts"
+REPEATS = "nanguard/alerts_repeated"  # apart, since TensorBoard shows only a sample of a tag's texts, newest first
 PICTURE = "nanguard/run_up"
 
-Picture = Callable[[], Any] | None
-"""Returns RGB pixels, or ``None`` without the plotting library. It is called only by those who can show them."""
+
+class Alert(NamedTuple):
+    tag: str
+    report: str
+    number: int
+    picture: Callable[[], Any]
+    """Returns RGB pixels or ``None``. Only those who can show a picture pay for drawing it."""
 
 
 class Sink:
@@ -21,7 +27,7 @@ class Sink:
     def scalars(self, values: dict[str, float], step: int) -> None:
         self.logger.log_metrics(dict(values), step=step)
 
-    def alert(self, report: str, picture: Picture, step: int, number: int) -> None:
+    def alert(self, alert: Alert, step: int) -> None:
         self.logger.save()
 
 
@@ -44,10 +50,10 @@ class SummaryWriterSink(Sink):
         for name, value in values.items():
             self.writer.add_scalar(name, value, step)
 
-    def alert(self, report: str, picture: Picture, step: int, number: int) -> None:
-        self.writer.add_text(ALERTS, markdown(report), step)
+    def alert(self, alert: Alert, step: int) -> None:
+        self.writer.add_text(alert.tag, markdown(alert.report), step)
         self.writer.flush()
-        if (pixels := picture and picture()) is not None:
+        if (pixels := alert.picture()) is not None:
             self.writer.add_image(PICTURE, pixels, step, dataformats="HWC")
             self.writer.flush()
 
@@ -59,17 +65,17 @@ class TensorBoardSink(SummaryWriterSink):
 
 
 class WandbSink(Sink):
-    def alert(self, report: str, picture: Picture, step: int, number: int) -> None:
-        self.logger.log_text(ALERTS, columns=["step", "report"], data=[[step, report]], step=step)
-        if (pixels := picture and picture()) is not None:
+    def alert(self, alert: Alert, step: int) -> None:
+        self.logger.log_text(alert.tag, columns=["step", "report"], data=[[step, alert.report]], step=step)
+        if (pixels := alert.picture()) is not None:
             self.logger.log_image(PICTURE, [pixels], step=step)
 
 
 class MLflowSink(Sink):
-    def alert(self, report: str, picture: Picture, step: int, number: int) -> None:
-        client, run, name = self.logger.experiment, self.logger.run_id, f"{ALERTS}/{number:04}-step-{step}"
-        client.log_text(run, report, f"{name}.txt")
-        if (pixels := picture and picture()) is not None:
+    def alert(self, alert: Alert, step: int) -> None:
+        client, run, name = self.logger.experiment, self.logger.run_id, f"{alert.tag}/{alert.number:04}-step-{step}"
+        client.log_text(run, alert.report, f"{name}.txt")
+        if (pixels := alert.picture()) is not None:
             client.log_image(run, pixels, f"{name}.png")
 
 

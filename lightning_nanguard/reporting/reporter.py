@@ -11,7 +11,7 @@ from lightning_nanguard.incident import Incident, cause_of
 from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.reporting import console, figure, text
 from lightning_nanguard.reporting.files import Folder
-from lightning_nanguard.reporting.loggers import Sink
+from lightning_nanguard.reporting.loggers import ALERTS, REPEATS, Alert, Sink
 
 UNTHINNED_REPEATS = 10
 HIGH_SHARE = 0.05
@@ -78,10 +78,12 @@ class Reporter:
             console.say(report)
         else:
             return
-        picture = cache(lambda: figure.draw(incident, run_up)) if is_new else None
+        picture = cache(lambda: figure.draw(incident, run_up) if is_new else None)
+        is_routine = not is_new and incident.outcome in ("skipped", "warned")
+        alert = Alert(REPEATS if is_routine else ALERTS, report, ledger.bad_steps, picture)
         for sink in self.sinks:
             with self.shielded(f"send an alert to {type(sink.logger).__name__}"):
-                sink.alert(report, picture, self.log_step(), ledger.bad_steps)
+                sink.alert(alert, self.log_step())
 
     def _warn_of_high_share(self, ledger: Ledger) -> None:
         """Look at the latest incidents only, or a long healthy past would hide a bad present."""

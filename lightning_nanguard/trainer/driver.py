@@ -45,8 +45,6 @@ class Driver:
         self.is_interrupted = False
         self.dropped = False
         """Whether this batch's latest optimizer step was dropped."""
-        self._is_window_void = False
-        """A rollback came between two of its micro-batches."""
         self._watches_schedulers = False
         self._closure_calls = 0
         self._hook: str | None = None
@@ -71,6 +69,10 @@ class Driver:
         self.patches.close()
         self.checkpoint_patch.close()
 
+    def finish(self) -> None:
+        self.uninstall()
+        self.engine.responder.snapshots.clear()  # gigabytes must not wait for the garbage collector
+
     def interrupt(self) -> None:
         """Undo the patches. The one on checkpoints waits for ModelCheckpoint, whose ``on_exception`` comes later."""
         self.is_interrupted = True
@@ -79,7 +81,7 @@ class Driver:
         on_exception = strategy.on_exception
 
         def finish(exception: BaseException) -> None:
-            self.uninstall()
+            self.finish()
             on_exception(exception)
 
         self.checkpoint_patch.enter_context(patched(strategy, on_exception=finish))
@@ -134,7 +136,7 @@ class Driver:
             self.engine.accept(None, has_updated=False) if failure is None else self.engine.reject(None, failure)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self.run.is_stopped or self._is_window_void:
+        if self.run.is_stopped or self.engine.is_void:
             raise DropStep(None)
         if not self.engine.window:
             return
@@ -188,7 +190,7 @@ class Driver:
     def drop(
         self, optimizer: Optimizer | None, failure: Failure | None, take_back: Callable[[], None] | None
     ) -> Incident | None:
-        self.dropped, self._is_window_void = True, False
+        self.dropped = True
         self._watch_schedulers()
         self._undo_after_batch_end()
         if failure is not None:
@@ -217,26 +219,19 @@ class Driver:
         with self.rate_factor.lifted(self.run.optimizers):
             original(interval, *args, **kwargs)
 
-    def verify(self) -> Incident | None:
-        is_mid_window = bool(self.engine.window)
-        incident = self.engine.verify(None if self.is_interrupted else self.run.upcoming)
-        if incident is not None and incident.restored_step is not None:
-            self._is_window_void = is_mid_window and not self.run.is_stopped
-            self.dropped = True
-            self._watch_schedulers()
-        return incident
+    def verify(self) -> None:
+        self.engine.verify(self.run.upcoming)
 
     def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         try:
-            if self.is_interrupted and self.changes_run:
-                if not self.engine.rescue():
-                    self.engine.reporter.announce("checkpoint", "wrote no checkpoint, since the state is non-finite.")
-                    return
-            else:
+            if not self.is_interrupted:
                 self.verify()
+            elif self.changes_run and not self.engine.rescue():
+                self.engine.reporter.announce("checkpoint", "wrote no checkpoint, since the state is non-finite.")
+                return
             with self.rate_factor.lifted(self.run.optimizers):
                 original(*args, **kwargs)
         except BaseException:
             if self.is_interrupted:  # Lightning won't reach the hook that would undo the last patch
-                self.uninstall()
+                self.finish()
             raise

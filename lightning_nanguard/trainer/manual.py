@@ -59,8 +59,7 @@ class ManualDriver(Driver):
             self.held_schedulers.close()
 
     def on_gradients(self) -> None:
-        if self.engine.window:
-            self.engine.record_gradients()
+        self.engine.record_gradients()
 
     def on_batch_end(self) -> None:
         if self.dropped:

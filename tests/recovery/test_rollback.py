@@ -400,3 +400,26 @@ def test_bad_guard_state_never_blocks_a_checkpoint(change, message, caplog):
     trainer.fit(Net(), loader(make_batches(3)), ckpt_path="run.ckpt")
     assert (trainer.global_step, guard.incidents) == (5, [])
     assert message in caplog.text
+
+
+def test_half_precision_moment_that_overflows_is_charged_to_its_batch():
+    class Half(Noisy):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), eps=1e-3)
+
+        def training_step(self, batch, batch_idx):
+            return self.layer.bias.sum() * (3e4 if batch_idx == 4 else 1)
+
+    guard = NaNGuard()
+    fit(Half(), make_batches(9), guard, precision="16-true")
+    assert [(i.batch_idx, i.check, i.outcome) for i in guard.incidents] == [(4, "optimizer", "rolled_back")]
+
+
+def test_checkpoint_from_inside_the_step_may_roll_back():
+    class Saving(Net):
+        def training_step(self, batch, batch_idx):
+            self.trainer.save_checkpoint("by_hand.ckpt")
+            return super().training_step(batch, batch_idx)
+
+    guarded = fit(Saving(), make_batches(7), At([2], damage_weight), NaNGuard(snapshot_every=2))
+    assert_identical(weights(guarded), weights(fit(Net(), without(make_batches(7), [2, 3]))))

@@ -18,8 +18,8 @@ def events_in(folder):
     return EventAccumulator(str(folder), size_guidance={"tensors": 0, "images": 0}).Reload()
 
 
-def alerts_in(events):
-    return [event.tensor_proto.string_val[0].decode() for event in events.Tensors("nanguard/alerts/text_summary")]
+def alerts_in(events, tag="alerts"):
+    return [event.tensor_proto.string_val[0].decode() for event in events.Tensors(f"nanguard/{tag}/text_summary")]
 
 
 def test_tensorboard_and_csv_at_once():
@@ -28,7 +28,7 @@ def test_tensorboard_and_csv_at_once():
     fit(Net(), make_batches(10, [6, 7], "backward"), guard, look, logger=[board, table], log_every_n_steps=5)
     events = events_in(board.log_dir)
     assert early == [f"```\n{guard.incidents[0]}\n```"]  # flushed at once
-    assert "again SqrtBackward0" in alerts_in(events)[1]
+    assert "again SqrtBackward0" in alerts_in(events, "alerts_repeated")[0]
     assert [(e.step, e.value) for e in events.Scalars("nanguard/skipped_steps")] == [(4, 0), (6, 1), (7, 2), (9, 2)]
     assert [e.step for e in events.Scalars("nanguard/grad_norm")] == [4, 9]
     assert [image.step for image in events.Images("nanguard/run_up")] == [6]

@@ -1,0 +1,54 @@
+"""Run the demo, open its logs in a real TensorBoard and a real browser, and save the README's picture.
+
+Every tab is also saved to build/screenshots, to look at.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from selenium import webdriver
+from selenium.webdriver.chrome.service import Service
+from tensorboard.program import TensorBoard
+
+ROOT = Path(__file__).resolve().parent.parent
+TABS = ("text", "images", "custom_scalars", "scalars", "timeseries")
+FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+
+
+def browser() -> webdriver.Chrome:
+    chromium, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
+    if chromium is None or driver is None:
+        sys.exit("This needs chromium and chromedriver on PATH.")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    for flag in [*FLAGS.split(), "--disable-component-update", "--window-size=1500,960", *["--no-sandbox"] * is_root]:
+        options.add_argument(flag)
+    return webdriver.Chrome(options, Service(driver))
+
+
+def main() -> None:
+    shots = ROOT / "build" / "screenshots"
+    shots.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="demo-") as folder:
+        shutil.copy(ROOT / "examples" / "demo.py", folder)
+        subprocess.run([sys.executable, "demo.py"], cwd=folder, check=True, capture_output=True)
+        board = TensorBoard()
+        board.configure([None, "--logdir", f"{folder}/lightning_logs", "--host", "127.0.0.1", "--port", "0"])
+        url = board.launch()
+        with browser() as page:
+            for tab in TABS:
+                page.get("about:blank")
+                page.get(f"{url}#{tab}")
+                time.sleep(5)
+                page.save_screenshot(shots / f"{tab}.png")
+    shutil.copy(shots / "text.png", ROOT / "docs" / "tensorboard.png")
+
+
+if __name__ == "__main__":
+    main()
