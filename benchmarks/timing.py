@@ -40,5 +40,6 @@ def ratio(work: str, times: Sequence[float], baseline: Sequence[float], of: str,
     """The ratio of the medians, with the quartiles of `times` over the same baseline as its spread."""
     base = statistics.median(baseline)
     low, median, high = (value / base for value in statistics.quantiles(times, n=4, method="inclusive"))
-    measured = f"{median:.2f} ({low:.2f} to {high:.2f}) times {of} ({base * 1e3:.3g} ms)"
+    duration = f"{base:.3g} s" if base >= 1 else f"{base * 1e3:.3g} ms"
+    measured = f"{median:.2f} ({low:.2f} to {high:.2f}) times {of} ({duration})"
     return Row(work, measured, "" if limit is None else f"at most {limit:g}", limit is None or median <= limit)

@@ -240,9 +240,13 @@ class NaNGuard(_Callback):
 
     def _finish(self, is_interrupted: bool = False) -> None:
         driver, self._driver, self._metrics = self._driver, None, None
-        if driver is not None:
-            driver.interrupt() if is_interrupted else driver.finish()
-            driver.engine.reporter.summary(self._ledger)
+        if driver is None:
+            return
+        if is_interrupted:
+            driver.interrupt()
+        else:
+            driver.finish()
+        driver.engine.reporter.summary(self._ledger)
 
     def _on_incident(self, incident: Incident) -> None:
         if self._metrics:

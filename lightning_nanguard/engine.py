@@ -14,7 +14,7 @@ from lightning_nanguard.checks.buffers import BufferCheck
 from lightning_nanguard.checks.failure import Failure
 from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.spikes import SpikeDetector
-from lightning_nanguard.checks.state import StateCheck, find_poison
+from lightning_nanguard.checks.state import StateCheck, find_poison, readable_rate
 from lightning_nanguard.checks.step import StepCheck
 from lightning_nanguard.checks.window import MicroBatch, Window
 from lightning_nanguard.diagnosis.history import Record
@@ -210,10 +210,9 @@ class Engine:
         return incident
 
     def scalars(self) -> dict[str, float]:
-        reading = self.reading
-        measured = {"nanguard/grad_norm": reading.grad_norm, "nanguard/loss": reading.loss} if reading else {}
-        if reading is not None and not reading.losses:
-            measured = {}
+        reading, measured = self.reading, {}
+        if reading is not None and reading.losses:
+            measured = {"nanguard/grad_norm": reading.grad_norm, "nanguard/loss": reading.loss}
         return {name: value for name, value in measured.items() if math.isfinite(value)} | self.ledger.scalars()
 
     def _spike(self, optimizer: Optimizer | None, reading: Reading) -> Failure | None:
@@ -232,10 +231,9 @@ class Engine:
         return optimizers.index(optimizer) if optimizer in optimizers else -1
 
     def _record(self, optimizer: Optimizer | None, reading: Reading) -> Record:
-        rate = optimizer.param_groups[0].get("lr") if optimizer is not None else None
-        is_readable = rate is not None and (not isinstance(rate, Tensor) or rate.is_cpu)
+        rate = None if optimizer is None else readable_rate(optimizer.param_groups[0])
         step = self.window[-1].position.global_step
-        return Record(step, reading.loss, float(rate) if is_readable else math.nan, reading.parameters, reading.norms)  # type: ignore[arg-type]
+        return Record(step, reading.loss, math.nan if rate is None else rate, reading.parameters, reading.norms)
 
     def _scene(self, optimizer: Optimizer | None, failure: Failure) -> Scene:
         self.run.model.refresh()

@@ -166,7 +166,10 @@ class LoopGuard:
         scaled = loss if self._run.scaler is None else self._run.scaler.scale(loss)
         self._engine.record_loss(scaled)
         with without_autocast(loss.device):
-            scaled.backward() if self._fabric is None else self._fabric.backward(loss)
+            if self._fabric is None:
+                scaled.backward()
+            else:
+                self._fabric.backward(loss)
         return loss.detach()
 
     def _end_window(self) -> tuple[bool, Incident | None]:

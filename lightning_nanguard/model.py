@@ -16,6 +16,7 @@ from lightning_nanguard._compat.torch import (
     is_flattened_by_fsdp,
     own_parameters,
 )
+from lightning_nanguard.tensors import infinities_in
 
 ModelLike = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
 
@@ -27,6 +28,7 @@ class ModelIndex:
         self.root = model if isinstance(model, nn.Module) else None
         self._bare = {} if isinstance(model, nn.Module) else _name_tensors(model)
         self.refresh()
+        self.initial_infinities = {name: infinities_in(buffer) for name, buffer in self.buffers().items()}
 
     def refresh(self) -> None:
         """Pick up modules and parameters that were added or replaced."""

@@ -127,8 +127,9 @@ def _examine(scene: Scene, debug: bool) -> Incident | None:
     )
     if debug:
         console.show(incident)
-        site = result.origin and (result.origin.root.site or result.origin.root.first_use)
-        stop_at(scene, site, result.fill) if site else console.say(
-            "NaNGuard: no op is guilty, so there is nowhere to stop."
-        )
+        site = (result.origin.root.site or result.origin.root.first_use) if result.origin else None
+        if site is None:
+            console.say("NaNGuard: no op is guilty, so there is nowhere to stop.")
+        else:
+            stop_at(scene, site, result.fill)
     return incident

@@ -12,7 +12,7 @@ from lightning_nanguard.options import Options
 
 MAX_BYTES = 64 * 1024
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None, "null": None}
-_MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"))
+_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 
 
 def read_options(path: str) -> Options:
@@ -22,7 +22,7 @@ def read_options(path: str) -> Options:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError(f"It is larger than {MAX_BYTES // 1024} KiB.")
-        return Options.from_mapping(_flat_mapping(_decode(data).replace("\t", " ").rstrip("\x1a")))
+        return Options.from_mapping(_flat_mapping(_decode(data).replace("\t", " ").replace("\xa0", " ").rstrip("\x1a")))
     except OSError as error:
         cause = f"{error.strerror}."
     except (ValueError, TypeError, yaml.YAMLError) as error:
@@ -31,8 +31,8 @@ def read_options(path: str) -> Options:
 
 
 def _decode(data: bytes) -> str:
-    for mark, encoding in (*_MARKS, (codecs.BOM_UTF16_BE, "utf-16")):
-        if data.startswith(mark):
+    for encoding, marks in _MARKS.items():
+        if data.startswith(marks):
             return data.decode(encoding)
     if b"\0" in data[:2]:  # UTF-16 without a mark
         return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")

@@ -45,6 +45,12 @@ def nonfinite_kind(tensor: Tensor) -> Kind | None:
     return "Inf" if high == torch.inf else "-Inf" if low == -torch.inf else None
 
 
+def infinities_in(tensor: Tensor) -> tuple[float, ...]:
+    if nonfinite_kind(tensor) is None:
+        return ()
+    return tuple(infinity for infinity in (torch.inf, -torch.inf) if (comparable(tensor) == infinity).any())
+
+
 def count_infinities(tensor: Tensor) -> int:
     return int(comparable(tensor.detach()).isinf().sum())
 

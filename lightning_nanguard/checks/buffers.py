@@ -58,7 +58,11 @@ class SavedBuffers:
     def spoiled(self) -> list[str]:
         """Name the buffers that have become non-finite since the capture."""
         before = self.values()
-        return [name for name, buffer in self.model.buffers().items() if _got_worse(before.get(name), buffer)]
+        return [
+            name
+            for name, buffer in self.model.buffers().items()
+            if _got_worse(before.get(name), buffer, self.model.initial_infinities.get(name, ()))
+        ]
 
 
 class BufferCheck:
@@ -106,7 +110,7 @@ def _is_dense(buffer: Tensor | None) -> bool:
     return buffer is not None and buffer.layout == torch.strided and not torch.nn.parameter.is_lazy(buffer)
 
 
-def _got_worse(before: Tensor | None, after: Tensor) -> bool:
+def _got_worse(before: Tensor | None, after: Tensor, initial_infinities: Collection[float]) -> bool:
     kind = nonfinite_kind(after)
     if kind is None:
         return False
@@ -114,4 +118,10 @@ def _got_worse(before: Tensor | None, after: Tensor) -> bool:
         # A buffer that was just built or resized may well be a mask.
         return kind == "NaN" and (before is None or nonfinite_kind(before) != "NaN")
     old, new = comparable(before), comparable(after.detach())
-    return bool(((new.isnan() & ~old.isnan()) | (new.isinf() & old.isfinite())).any())
+    is_zero = new == 0
+    if is_zero.any() and (is_zero | new.isneginf()).all():  # an additive mask, refilled for each batch
+        return False
+    worse = (new.isnan() & ~old.isnan()) | (new.isinf() & old.isfinite())
+    for infinity in initial_infinities:  # an observer that is reset
+        worse &= new != infinity
+    return bool(worse.any())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_nanguard._compat.torch import is_persistent, tree_leaves
+from lightning_nanguard._compat.torch import WRAPPED_CHILDREN, is_persistent, tree_leaves
 from lightning_nanguard.checks.failure import Poison, union
 from lightning_nanguard.checks.norms import Norms, read
 from lightning_nanguard.incident import Check
@@ -84,18 +84,23 @@ class StateCheck:
                             if isinstance(leaf, Tensor):
                                 yield _Entry("optimizer", f"the optimizer's {key} of {owner}", owner, leaf)
         for average in averages:
-            for name, parameter in ModelIndex(average).parameters.items():
+            for name, parameter in average.named_parameters():
+                name = ".".join(part for part in name.split(".") if part not in WRAPPED_CHILDREN)
                 owner = name if name in self.model.parameters else name.removeprefix("module.")
                 yield _Entry("parameter", f"the average of {owner}", owner, parameter)
 
 
+def readable_rate(group: dict[str, Any], read_tensors: bool = False) -> float | None:
+    """A learning rate on an accelerator costs a stall, so it is read only on request."""
+    rate = group.get("lr")
+    return None if rate is None or (isinstance(rate, Tensor) and not (rate.is_cpu or read_tensors)) else float(rate)
+
+
 def bad_setting(optimizers: Sequence[Optimizer], read_tensors: bool = False) -> Poison | None:
-    """Find a non-finite learning rate. One on an accelerator costs a stall, so it is read only on request."""
+    """Find a non-finite learning rate."""
     for optimizer in optimizers:
         for number, group in enumerate(optimizer.param_groups):
-            rate: Any = group.get("lr")
-            if isinstance(rate, Tensor):
-                rate = rate.item() if rate.is_cpu or read_tensors else None
+            rate = readable_rate(group, read_tensors)
             if rate is not None and not math.isfinite(rate):
                 name = f"the learning rate of parameter group {number}"
                 return Poison(check="optimizer", kind=kind_of(rate), tensor=name, owner=None)

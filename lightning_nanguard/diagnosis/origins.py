@@ -113,7 +113,7 @@ class Origins:
         for dim, stride in enumerate(values.stride()):
             if stride == 0 and values.shape[dim] > 1:  # expanded, so one slice stands for all
                 view, label = view.narrow(dim, 0, 1), label if isinstance(label, int) else label.narrow(dim, 0, 1)
-        view.fill_(label) if isinstance(label, int) else view.copy_(label)
+        view[...] = label
 
     def numbers_in(self, label: Label, bad: Tensor | None) -> list[int]:
         if isinstance(label, int):

@@ -18,18 +18,17 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from lightning_nanguard._compat.frames import (
+    TORCH_FOLDER,
+    applies_custom_function,
+    is_plumbing,
+    recomputes_forward,
+    starts_backward,
+)
 from lightning_nanguard._compat.torch import next_node_number, running_node
 from lightning_nanguard.model import ModelIndex
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_ENGINE_FILES = (os.path.join(_TORCH, "autograd", "graph.py"), os.path.join(_TORCH, "autograd", "__init__.py"))
-_FUNCTION_FILE = os.path.join(_TORCH, "autograd", "function.py")
-_CHECKPOINT_FILE = os.path.join(_TORCH, "utils", "checkpoint.py")
-_PLUMBING = tuple(
-    _TORCH + part
-    for part in ("_dynamo", "_compile", "_ops", "_tensor", "utils", os.path.join("nn", "modules", "module.py"))
-)
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")
 
 
@@ -85,7 +84,7 @@ class SiteFinder:
         self._next_number = number
         frames = list(self.frames())
         # A custom Function makes its node first and then runs ops without gradients.
-        applies = [i for i, frame in enumerate(frames) if _is_function_apply(frame.f_code)]
+        applies = [i for i, frame in enumerate(frames) if applies_custom_function(frame.f_code)]
         if applies and not torch.is_grad_enabled():
             frames = frames[applies[0] :]
         elif not makes_node:
@@ -107,13 +106,13 @@ class SiteFinder:
         node = running_node()
         if node is None:
             return self._from_frames(frames, op, tick)
-        engine = next((i for i, frame in enumerate(frames) if frame.f_code.co_filename in _ENGINE_FILES), len(frames))
+        engine = next((i for i, frame in enumerate(frames) if starts_backward(frame.f_code)), len(frames))
         live = self._from_frames(frames[:engine], op, tick)
         name, number = node
         position = bisect.bisect_right(self._numbers, number)
         # AccumulateGrad has the highest number there is, and no forward op.
         maker = self._node_sites[position - 1] if position and number < self._next_number + 2**32 else None
-        if any(_is_recomputation(frame.f_code) for frame in frames[:engine]):
+        if any(recomputes_forward(frame.f_code) for frame in frames[:engine]):
             return live if live.module is not None or maker is None else replace(live, module=maker.module)
         if maker is None:
             return replace(live, phase="backward", node=name)
@@ -132,20 +131,10 @@ class SiteFinder:
                 module = self.names.get(id(frame.f_locals.get("self")))
             if self.is_users(code.co_filename):
                 lines.append(Line(code.co_filename, frame.f_lineno))
-            elif not lines and not code.co_filename.startswith(_PLUMBING):
+            elif not lines and not is_plumbing(code):
                 below.append(Line(code.co_filename, frame.f_lineno))
-        library = next((line for line in below if not line.file.startswith(_TORCH)), below[-1] if below else None)
+        library = next((line for line in below if not line.file.startswith(TORCH_FOLDER)), below[-1] if below else None)
         return Site("forward", op, module, tuple(lines), library, tick)
-
-
-def _is_function_apply(code: CodeType) -> bool:
-    return code.co_filename == _FUNCTION_FILE and code.co_name == "apply"
-
-
-def _is_recomputation(code: CodeType) -> bool:
-    return code.co_name == "_call_impl" or (
-        code.co_filename == _CHECKPOINT_FILE and code.co_name != "__torch_dispatch__"
-    )
 
 
 @cache
@@ -153,7 +142,7 @@ def _is_installed(file: str) -> bool:
     folders = {sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()}
     is_generated = file.startswith(("<frozen", "<eval_with_key>"))
     in_packages = any(f"{os.sep}{name}{os.sep}" in file for name in ("site-packages", "dist-packages"))
-    return is_generated or in_packages or file.startswith((_TORCH, *(os.path.join(path, "") for path in folders)))
+    return is_generated or in_packages or file.startswith((TORCH_FOLDER, *(os.path.join(path, "") for path in folders)))
 
 
 def _package_folder(function: Callable[..., Any]) -> tuple[str, ...]:

@@ -133,7 +133,10 @@ class Driver:
         """Judge a window that no optimizer step will end."""
         if self.engine.window:
             failure = self.engine.check(None)
-            self.engine.accept(None, has_updated=False) if failure is None else self.engine.reject(None, failure)
+            if failure is None:
+                self.engine.accept(None, has_updated=False)
+            else:
+                self.engine.reject(None, failure)
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self.run.is_stopped or self.engine.is_void:

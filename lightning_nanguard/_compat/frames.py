@@ -1,0 +1,35 @@
+"""Recognising torch's own frames on the Python stack."""
+
+import os
+from types import CodeType
+
+import torch
+
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+def _in_torch(*paths: str) -> tuple[str, ...]:
+    return tuple(TORCH_FOLDER + path.replace("/", os.sep) for path in paths)
+
+
+_ENGINE = _in_torch("autograd/graph.py", "autograd/__init__.py")
+_FUNCTION, _CHECKPOINT = _in_torch("autograd/function.py", "utils/checkpoint.py")
+_PLUMBING = _in_torch("_dynamo", "_compile", "_ops", "_tensor", "utils", "nn/modules/module.py")
+
+
+def starts_backward(code: CodeType) -> bool:
+    return code.co_filename in _ENGINE
+
+
+def applies_custom_function(code: CodeType) -> bool:
+    return code.co_filename == _FUNCTION and code.co_name == "apply"
+
+
+def recomputes_forward(code: CodeType) -> bool:
+    """For a frame inside a backward pass. A module call there means activation checkpointing, of whatever make."""
+    return code.co_name == "_call_impl" or (code.co_filename == _CHECKPOINT and code.co_name != "__torch_dispatch__")
+
+
+def is_plumbing(code: CodeType) -> bool:
+    """Say whether the frame only passes a call on, and so tells a reader nothing."""
+    return code.co_filename.startswith(_PLUMBING)
