@@ -40,6 +40,10 @@ def snapshots() -> Iterator[Row]:
         engine.verify(None)
         store.take()
 
+    def rollback() -> None:
+        store.restore(1)
+        engine.verify(None)
+
     def copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> Callable[[], object]:
         return lambda: [
             target.copy_(source, non_blocking=True) for target, source in zip(targets, sources, strict=True)
@@ -47,10 +51,10 @@ def snapshots() -> Iterator[Row]:
 
     for _ in range(4):
         snapshot()
-    times = paired(15, snapshot, copy(copies, state), lambda: store.restore(1), copy(state, copies))
+    times = paired(15, snapshot, copy(copies, state), rollback, copy(state, copies))
     size = f"{sum(map(size_in_bytes, state)) / 1e9:.2f} GB"
     yield ratio(f"Verified snapshot of {size}", times[0], times[1], "a plain copy", 2)
-    yield ratio(f"Rollback of {size}", times[2], times[3], "a plain copy", 2)
+    yield ratio(f"Verified rollback of {size}", times[2], times[3], "a plain copy", 2)
 
 
 def scene_of(guard: LoopGuard, workload: models.Workload, batch: object) -> Scene:

@@ -120,7 +120,7 @@ class OwnTime:
 
     def __init__(self, engine: Engine) -> None:
         self.total = 0.0
-        for name in ("prepare", "begin", "record_loss", "check", "accept"):
+        for name in ("prepare", "watch_metrics", "begin", "record_loss", "check", "accept"):
             setattr(engine, name, self._timed(getattr(engine, name)))
 
     def _timed(self, method: Callable) -> Callable:

@@ -187,6 +187,7 @@ class NaNGuard(_Callback):
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._driver:
             self._driver.verify()
+            self._driver.engine.pause_metrics(ends_epoch=False)
 
     @override
     def on_validation_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, *args: Any, **kw: Any) -> None:
@@ -205,10 +206,8 @@ class NaNGuard(_Callback):
 
     @override
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        # Before on_train_end, in which averaging callbacks overwrite the weights.
-        if self._driver and self._driver.run.upcoming is None:
-            self._driver.settle()
-            self._driver.verify()
+        if self._driver:
+            self._driver.on_epoch_end()
 
     @override
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

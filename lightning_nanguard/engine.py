@@ -27,11 +27,11 @@ from lightning_nanguard.recovery.undo import UndoPoint
 from lightning_nanguard.reporting.reporter import Reporter
 from lightning_nanguard.responder import BadStep, Responder
 from lightning_nanguard.rng import RandomState
-from lightning_nanguard.run import Position, Run
+from lightning_nanguard.run import Position, Run, Step
 
 
 class Engine:
-    """Before a batch, call ``prepare`` if it is needed, and ``begin``.
+    """Before a batch, call ``prepare`` if it is needed, ``watch_metrics`` and ``begin``.
 
     Before an update, call ``check``, and then ``accept`` or ``reject``.
     """
@@ -46,7 +46,7 @@ class Engine:
         self.state_check = StateCheck(run.model)
         self.buffer_check = BufferCheck(self.undo.buffers, self.state_check.placeholders)
         self.step_check = StepCheck(run, self.buffer_check)
-        self.responder = Responder(options, run, ledger, reporter, self.undo, on_incident)
+        self.responder = Responder(options, run, ledger, reporter, self.undo, self.state_check, on_incident)
         self.reading: Reading | None = None
         self.is_void = False
         """A rollback came in the middle of the open window, whose step must be discarded."""
@@ -78,13 +78,26 @@ class Engine:
                 snapshots.take()
         return incident
 
-    def begin(self, batch: Any, position: Position) -> None:
+    def watch_metrics(self) -> None:
+        """Start the window's metrics now, for a batch whose hooks may log before ``begin``."""
+        if self._is_open:
+            self.undo.resume_metrics()
+        else:
+            self.undo.capture_metrics()
+
+    def pause_metrics(self, ends_epoch: bool) -> None:
+        """What a validation or an epoch's end does to the metrics is no part of the open window."""
+        if self._is_open:
+            self.undo.pause_metrics(ends_epoch)
+
+    def begin(self, batch: Any, position: Position, step: Step | None = None) -> None:
         if not self._is_open:
             self._is_open = True
             self.undo.capture()
         model = self.run.model
         rng = RandomState.capture(model.device, model.generators, self._global_generators)
         self.window.add(MicroBatch.capture(batch, position, rng))
+        self.window[-1].step = step
 
     def record_loss(self, loss: Tensor) -> None:
         if self.window:  # else it is a backward pass outside any training step
@@ -121,6 +134,7 @@ class Engine:
             if reading.grad_norm > self._largest_safe_norm:
                 self._is_trusted = False
             if last not in self._good_batches:
+                last.step = None  # a closure may hold activations
                 self._good_batches.append(last)
         self.close()
 
@@ -137,7 +151,6 @@ class Engine:
             number=self._number_of(optimizer),
             record=self._record(optimizer, self.reading),
             last_update=self._last_update,
-            find_poison=lambda: find_poison(self.run, self.state_check, ignore=failure.buffers),
             take_back=take_back,
         )
         if self.options.action == "warn" or failure.was_applied:
@@ -165,7 +178,7 @@ class Engine:
             self.ledger.rate_factor.lift()
             self.reporter.announce("rescue", f"found the state non-finite and returned to step {snapshots.steps[-1]}.")
             snapshots.restore(snapshots.steps[-1])
-        return bool(snapshots.steps)
+        return find_poison(self.run, self.state_check, rates=False) is None
 
     def abandon_batch(self) -> None:
         """Forget a batch whose own code raised, for a loop that goes on."""
@@ -188,6 +201,7 @@ class Engine:
         micro.losses = []
         self._is_open = True
         self.undo.capture()
+        self.undo.capture_metrics()
         self.window.add(micro)
 
     def verify(self, upcoming: Position | None) -> Incident | None:
@@ -207,6 +221,7 @@ class Engine:
         if self._is_open and self.options.action != "warn":
             self.is_void, self.buffer_check.healed = True, []
             self.undo.capture()
+            self.undo.capture_metrics()
         return incident
 
     def scalars(self) -> dict[str, float]:
@@ -241,7 +256,7 @@ class Engine:
         good = [micro for micro in self._good_batches if micro not in self.window]
         return Scene(
             model=self.run.model,
-            step=self.run.step_for_replay(),
+            step=self.window[failure.index].step or self.run.step_for_replay(),
             window=self.window,
             index=failure.index,
             parameters=parameters_of(optimizer) or list(self.run.model.parameters.values()),

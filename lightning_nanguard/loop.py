@@ -114,7 +114,8 @@ class LoopGuard:
         run, engine = self._run, self._engine
         run.step = LossStep(loss_fn, run.model.device, Precision.current(run.model.device))
         earlier = engine.prepare(run.position) if engine.needs_preparing() else None
-        engine.begin(batch, run.position)
+        engine.watch_metrics()
+        engine.begin(batch, run.position, run.step)
         self._run.batches += 1
         try:
             loss = self._forward_and_backward(loss_fn, batch)

@@ -16,6 +16,7 @@ from lightning_nanguard._compat.torch import (
     is_flattened_by_fsdp,
     own_parameters,
 )
+from lightning_nanguard.rng import is_generator
 from lightning_nanguard.tensors import infinities_in
 
 ModelLike = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
@@ -51,10 +52,7 @@ class ModelIndex:
         self.metrics = [module for module in others if isinstance(module, Metric)]
         self.custom_modules = [module for module in others if not isinstance(module, Metric)]
         self.generators = [
-            value
-            for module in self.custom_modules
-            for value in vars(module).values()
-            if isinstance(value, torch.Generator)
+            value for module in self.custom_modules for value in vars(module).values() if is_generator(value)
         ]
         self._tables = [buffers_of(module) for module in self.modules]
         self._owned_tables = list(zip(self.modules, self._tables, strict=True))

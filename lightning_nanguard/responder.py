@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 
 from lightning_nanguard.bundler import Bundler
 from lightning_nanguard.checks.failure import Failure, Poison
+from lightning_nanguard.checks.state import StateCheck, find_poison
 from lightning_nanguard.diagnosis import culprits
 from lightning_nanguard.diagnosis.history import History, Record, RunUp
 from lightning_nanguard.diagnosis.investigator import Diagnosis, Investigator
@@ -33,7 +35,6 @@ class BadStep:
     """The optimizer's place among the run's."""
     record: Record
     last_update: Position | None
-    find_poison: Callable[[], Poison | None]
     take_back: Callable[[], None] | None
 
 
@@ -45,9 +46,11 @@ class Responder:
         ledger: Ledger,
         reporter: Reporter,
         undo: UndoPoint,
+        state_check: StateCheck,
         on_incident: Callable[[Incident], None],
     ) -> None:
         self.options, self.run, self.ledger, self.reporter, self.undo = options, run, ledger, reporter, undo
+        self.find_poison = partial(find_poison, run, state_check)
         self.on_incident = on_incident
         self.policy = Policy(options)
         self.snapshots = Snapshots(run, options, reporter.announce)
@@ -66,29 +69,16 @@ class Responder:
 
     def on_bad_step(self, bad: BadStep) -> Incident | None:
         failure, scene = bad.failure, bad.scene
-        position, changes_run = scene.window[failure.index].position, self.options.action != "warn"
-        poison = None if failure.check == "spike" else bad.find_poison()
+        changes_run = self.options.action != "warn"
+        poison = None if failure.check == "spike" else self.find_poison(ignore=failure.buffers)
         if poison is not None and self.poison_is_known:
             if poison.check == "parameter" or failure.check in ("buffer", "optimizer"):
                 return None
             poison = None
-
-        if poison is not None and failure.was_applied:
-            diagnosis = Diagnosis(remark="the update was applied, so the weights that the step saw are gone.")
-        elif poison is not None:
-            diagnosis = self._diagnose_poison(poison, bad.last_update is not None or bad.take_back is not None)
-        elif failure.check == "spike":
-            diagnosis = Diagnosis()
-        else:
-            diagnosis = self.investigator.diagnose(scene, failure)
-        incident = _incident(position, failure.check, failure.summary, failure.parameters, diagnosis)
-        if poison is not None and bad.take_back is None:
-            blamed = position if poison.owner is None or failure.was_applied else bad.last_update or position
-            incident = _incident(blamed, failure.check, poison.summary, poison.parameters, diagnosis)
-
+        incident = self._explain(bad, poison)
         if changes_run:
             self.undo.drop_step(bad.optimizer, bad.take_back)
-            poison = bad.find_poison() if poison is not None and bad.take_back is not None else poison
+            poison = self.find_poison() if poison is not None and bad.take_back is not None else poison
         fault = Fault(
             step=self.run.global_step,
             optimizer=bad.number,
@@ -98,11 +88,26 @@ class Responder:
             was_applied=failure.was_applied,
         )
         run_up = self.history.run_up(bad.number, bad.record, self.run.model)
-        if self.run.ranks.size > 1 and diagnosis.culprit is None and failure.ranks:
+        if self.run.ranks.size > 1 and incident.culprit is None and failure.ranks:
             incident = with_note(incident, "Ranks", f"noticed on {', '.join(map(str, failure.ranks[:16]))}")
         return self._conclude(
             incident, fault, run_up, scene if poison is None else None, changes_run and not failure.was_applied
         )
+
+    def _explain(self, bad: BadStep, poison: Poison | None) -> Incident:
+        failure, position = bad.failure, bad.scene.window[bad.failure.index].position
+        if poison is None:
+            diagnosis = Diagnosis() if failure.check == "spike" else self.investigator.diagnose(bad.scene, failure)
+            return _incident(position, failure.check, failure.summary, failure.parameters, diagnosis)
+        # The weights that the step began with are gone, so there is nothing to replay.
+        diagnosis = self._diagnose_poison(poison, bad.last_update is not None or bad.take_back is not None)
+        if failure.inputs and (diagnosis.culprit is None or failure.was_applied) and not self.poison_is_known:
+            diagnosis = self.investigator.name_input(bad.scene, failure.inputs[0])
+        elif failure.was_applied:
+            diagnosis = Diagnosis(remark="the update was applied, so the weights that the step saw are gone.")
+        elif poison.owner is not None and bad.take_back is None:
+            position = bad.last_update or position
+        return _incident(position, failure.check, poison.summary, poison.parameters, diagnosis)
 
     def on_poison(self, poison: Poison, position: Position, has_updated: bool) -> Incident | None:
         if self.poison_is_known:
@@ -118,7 +123,7 @@ class Responder:
             if self.ledger.incidents and has_updated and poison.owner is not None:
                 return Diagnosis(remark='most likely the earlier bad step, which action="warn" let through.')
         culprit = culprits.of_poison(poison, self.run.model, self.run.optimizers, has_updated)
-        return Diagnosis(culprit, remark="" if culprit else "something wrote to it outside the training step.")
+        return Diagnosis(culprit, remark="" if culprit else "the guard knows of no optimizer that updates it.")
 
     def _conclude(self, incident: Incident, fault: Fault, run_up: RunUp, scene: Scene | None, drops: bool) -> Incident:
         decision = self.policy.on_bad_step(fault, self.snapshots.steps)
@@ -130,21 +135,23 @@ class Responder:
         incident = replace(incident, notes=(*incident.notes, *wording.action(incident, decision, fault, self.options)))
         if scene is not None and self.options.save_bundles:
             incident = self.bundler.save(incident, scene)
-        self._recover(decision)
+        if not self._recover(decision):
+            incident = with_note(replace(incident, outcome="raised"), "Next", wording.STILL_POISONED)
 
         self.ledger.record(incident, drops)
         self.reporter.incident(incident, run_up, self.ledger)
         with self.reporter.shielded("run on_incident"):
             self.on_incident(incident)
-        if decision.outcome == "raised":
+        if incident.outcome == "raised":
             raise NonFiniteError(incident)
-        if decision.outcome == "stopped":
+        if incident.outcome == "stopped":
             self.run.stop()
         return incident
 
-    def _recover(self, decision: Decision) -> None:
+    def _recover(self, decision: Decision) -> bool:
+        """Say whether that worked. A snapshot can't cure a tensor that is newer than itself."""
         if decision.restore is None:
-            return
+            return True
         factor = self.ledger.rate_factor
         with factor.lifted(self.run.optimizers):
             self.snapshots.restore(decision.restore)
@@ -154,6 +161,7 @@ class Responder:
         for optimizer in self.run.optimizers:
             for parameter in parameters_of(optimizer):
                 parameter.grad = None
+        return self.find_poison(rates=False) is None
 
 
 def _incident(position: Position, check: Any, summary: str, parameters: tuple[str, ...], found: Diagnosis) -> Incident:

@@ -1,6 +1,7 @@
 """The random state that a step can draw from."""
 
 import random
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -20,11 +21,11 @@ class RandomState:
     on_device: Tensor | None
     python: tuple[Any, ...]
     numpy: Any
-    generators: list[tuple[torch.Generator, Tensor]]
+    generators: list[tuple[Any, Any]]
 
     @classmethod
     def capture(
-        cls, device: torch.device, generators: Sequence[torch.Generator] = (), recent: GlobalGenerators | None = None
+        cls, device: torch.device, generators: Sequence[Any] = (), recent: GlobalGenerators | None = None
     ) -> "RandomState":
         """Pass the same ``recent`` on every step to spare exporting states that have not changed."""
         backend, recent = _backend(device), recent or GlobalGenerators()
@@ -34,7 +35,7 @@ class RandomState:
             backend and backend.get_rng_state(device),
             recent.python_state(),
             recent.numpy_state(),
-            [(generator, generator.get_state()) for generator in generators],
+            [(generator, _get_state(generator)) for generator in generators],
         )
 
     def restore(self) -> None:
@@ -45,17 +46,46 @@ class RandomState:
         if self.numpy is not None:
             import_module("numpy.random").set_state(self.numpy)
         for generator, state in self.generators:
-            generator.set_state(state)
+            _set_state(generator, state)
 
     def diverge(self) -> None:
         """Move every generator far enough on for the same code to draw other numbers."""
         for device in {torch.device("cpu"), self.device}:
             torch.rand(997, device=device)
         for generator, _ in self.generators:
-            torch.rand(997, generator=generator, device=generator.device)
-        random.getrandbits(997 * 32)
+            _draw(generator)
+        _draw(random)
         if self.numpy is not None:
-            import_module("numpy.random").random(997)
+            _draw(import_module("numpy.random"))
+
+
+def is_generator(value: object) -> bool:
+    numpy_random = sys.modules.get("numpy.random")
+    is_numpys = numpy_random is not None and isinstance(value, numpy_random.Generator | numpy_random.RandomState)
+    return is_numpys or isinstance(value, torch.Generator) or type(value) is random.Random
+
+
+def _get_state(generator: Any) -> Any:
+    if hasattr(generator, "bit_generator"):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def _draw(generator: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        torch.rand(997, generator=generator, device=generator.device)
+    else:
+        for _ in range(997):
+            generator.random()
 
 
 @cache

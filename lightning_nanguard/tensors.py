@@ -55,6 +55,15 @@ def count_infinities(tensor: Tensor) -> int:
     return int(comparable(tensor.detach()).isinf().sum())
 
 
+def overwrite(target: Tensor, source: Tensor) -> None:
+    """Write without bumping the version counter, since a graph that is still alive may hold ``target``."""
+    if (target.shape, target.dtype) != (source.shape, source.dtype):
+        target.data = source.to(target.device, copy=True)
+    elif 0 not in target.stride() or target.is_contiguous():  # an expanded tensor can't be written to
+        with torch.inference_mode(target.is_inference()):
+            target.data.copy_(source, non_blocking=True)
+
+
 def size_in_bytes(tensor: Tensor) -> int:
     shard = local_shard(tensor)
     return shard.nbytes if shard.layout == torch.strided and not shard.is_nested else real_values(shard).nbytes

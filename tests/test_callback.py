@@ -14,6 +14,7 @@ from lightning.pytorch.tuner import Tuner
 import lightning_nanguard
 from lightning_nanguard import NaNGuard, NonFiniteError, replay
 from lightning_nanguard.options import Options
+from lightning_nanguard.patches import Wrapper
 from tests.helpers import QUIET, At, ManualNet, Net, assert_identical, fit, loader, make_batches, make_trainer, state_of
 
 
@@ -64,9 +65,9 @@ def test_two_guards_are_refused():
 def patches_on(trainer):
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     owners = [trainer, trainer.strategy, trainer.fit_loop.epoch_loop, trainer.lightning_module, *schedulers]
-    hooks = [hook for optimizer in trainer.optimizers for hook in optimizer._optimizer_step_pre_hooks.values()]
-    values = [value for owner in (*owners, *trainer.optimizers) for value in vars(owner).values()] + hooks
-    return [value for value in values if inspect.isroutine(value) and "lightning_nanguard" in value.__module__]
+    values = [value for owner in (*owners, *trainer.optimizers) for value in vars(owner).values()]
+    functions = [value for value in values if inspect.isroutine(value) and "lightning_nanguard" in value.__module__]
+    return functions + [value for value in values if isinstance(value, Wrapper)]
 
 
 @pytest.mark.parametrize("make", [Net, ManualNet])

@@ -5,32 +5,39 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_nanguard.tensors import overwrite
+
 
 class MetricState:
     """What a metric has accumulated so far."""
 
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
-        self.update_count = metric._update_count
-        self.forward_cache = metric._forward_cache
-        self.states: dict[str, Any] = {}
+        self.attributes = metric.__dict__.copy()
+        self.contents: dict[str, Any] = {}
         for name in metric._defaults:
             state = getattr(metric, name)
-            # Lists only grow, so their length is enough and the cost stays flat over an epoch.
-            self.states[name] = state.clone() if isinstance(state, Tensor) else (state, len(state))
+            self.contents[name] = state.clone() if isinstance(state, Tensor) else list(state)
 
     def restore(self) -> None:
-        for name, state in self.states.items():
-            setattr(self.metric, name, state.clone() if isinstance(state, Tensor) else state[0][: state[1]])
-        self.metric._update_count = self.update_count
-        self.metric._forward_cache = self.forward_cache
-        self.metric._computed = None
+        # In place, since the metrics of a collection may share their states.
+        for name, contents in self.contents.items():
+            if isinstance(contents, Tensor):
+                overwrite(self.attributes[name], contents)
+            else:
+                self.attributes[name][:] = contents
+        vars(self.metric).update(self.attributes, _computed=None, training=self.metric.training)
 
     def holds_nan(self) -> bool:
         """Say whether the live metric holds a NaN that may have come since the capture."""
-        for name, state in self.states.items():
+        for name, contents in self.contents.items():
             live = getattr(self.metric, name)
-            added = [live] if isinstance(live, Tensor) else live[state[1] :]
+            added = [live] if isinstance(live, Tensor) else live[len(contents) :]
             if any(isinstance(item, Tensor) and item.isnan().any() for item in added):
                 return True
         return False
+
+    def was_used(self) -> bool:
+        """Say whether the live metric was updated or reset since the capture."""
+        same_states = all(getattr(self.metric, name) is self.attributes[name] for name in self.contents)
+        return not same_states or self.metric._update_count != self.attributes["_update_count"]

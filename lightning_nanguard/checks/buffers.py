@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_nanguard._compat.torch import buffers_of, foreach_copy, group_by_device_and_dtype, local_shard
 from lightning_nanguard.model import ModelIndex
-from lightning_nanguard.tensors import can_be_nonfinite, comparable, nonfinite_kind
+from lightning_nanguard.tensors import can_be_nonfinite, comparable, nonfinite_kind, overwrite
 
 
 class SavedBuffers:
@@ -51,6 +51,8 @@ class SavedBuffers:
             buffers_of(module)[key] = buffer
             if buffer is not None and i in self._copies:
                 overwrite(local_shard(buffer), self._copies[i])
+            elif _is_dense(buffer) and hasattr(module, "reset_running_stats"):  # it was lazy until this step
+                module.reset_running_stats()  # type: ignore[operator]
 
     def values(self) -> dict[str, Tensor]:
         return {self.model.path(*self._slots[i][:2]): copy for i, copy in self._copies.items()}
@@ -95,15 +97,6 @@ class BufferCheck:
         if not spoiled and not stale:
             self._usual = pattern
         return healed + spoiled, stale
-
-
-def overwrite(target: Tensor, source: Tensor) -> None:
-    """Write without bumping the version counter, since a graph that is still alive may hold ``target``."""
-    if (target.shape, target.dtype) != (source.shape, source.dtype):
-        target.data = source.to(target.device, copy=True)
-    elif 0 not in target.stride() or target.is_contiguous():  # an expanded tensor can't be written to
-        with torch.inference_mode(target.is_inference()):
-            target.data.copy_(source, non_blocking=True)
 
 
 def _is_dense(buffer: Tensor | None) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_nanguard import batches
 from lightning_nanguard.checks.norms import Norms
 from lightning_nanguard.rng import RandomState
-from lightning_nanguard.run import Position
+from lightning_nanguard.run import Position, Step
 from lightning_nanguard.tensors import can_be_nonfinite
 
 MAX_BATCH_BYTES = 2**30
@@ -23,6 +23,8 @@ class MicroBatch:
     """A copy from before the step, which may edit the original in place."""
     missing: str | None = None
     """Why there is no copy."""
+    step: Step | None = None
+    """Its own, where that may differ from batch to batch."""
     size: int = 0
     input_paths: list[str] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)

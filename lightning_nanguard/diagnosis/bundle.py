@@ -47,10 +47,10 @@ def pack(
             "position": list(micro.position),
             "batch": encode(micro.batch, "batch", left_out),
             "rng": encode([micro.rng.cpu, micro.rng.on_device, micro.rng.python, micro.rng.numpy], "rng", left_out),
-            "generators": [state for _, state in micro.rng.generators],
+            "generators": encode([state for _, state in micro.rng.generators], "rng", left_out),
         }
         for micro in scene.window[: scene.index + 1]
-        if not micro.missing
+        if not micro.missing and _code_of(micro) is _code_of(guilty)  # a replay gets one loss function
     ]
     if window[-1]["batch"] is None and left_out:
         raise BundleError(left_out[-1])
@@ -77,6 +77,10 @@ def pack(
         "has_trained": scene.has_trained,
         "hparams": {str(key): encode(value, f"hparams.{key}", left_out) for key, value in hparams.items()},
     }
+
+
+def _code_of(micro: MicroBatch) -> object:
+    return micro.step and getattr(micro.step.function, "__code__", micro.step.function)
 
 
 def plain_attributes(model: ModelIndex, attributes: Attributes) -> dict[str, Any]:
@@ -173,7 +177,7 @@ def differences(bundle: dict[str, Any], model: ModelIndex) -> Iterator[str]:
 
 def _micro_batch(saved: dict[str, Any], decode: Decoder, model: ModelIndex, device: str) -> MicroBatch:
     cpu, on_device, python, numpy = Decoder(torch.device("cpu"))(saved["rng"])
-    generators = list(zip(model.generators, saved["generators"], strict=False))
+    generators = list(zip(model.generators, Decoder(torch.device("cpu"))(saved["generators"]), strict=False))
     rng = RandomState(cpu, model.device, on_device if device == model.device.type else None, python, numpy, generators)
     return MicroBatch(Position(*saved["position"]), rng, decode(saved["batch"]))
 

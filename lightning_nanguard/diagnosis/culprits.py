@@ -89,8 +89,8 @@ def of_poison(poison: Poison, model: ModelIndex, optimizers: Sequence[Optimizer]
         hint = "learning_rate"
     elif not has_updated:
         phase, hint = poison.check, "initial"  # type: ignore[assignment]
-    elif poison.check == "buffer":
-        return None  # no step made it, and nothing else is watched
+    elif poison.check != "optimizer" and not _groups_of(model.parameters.get(poison.owner), optimizers):
+        return None
     elif _epsilon_underflows(model.parameters.get(poison.owner), optimizers):
         hint = "epsilon"
     else:
@@ -104,9 +104,12 @@ def with_rows(culprit: Culprit, rows: Rows) -> Culprit:
     return replace(culprit, rows=rows.rows, evidence=tuple(evidence))
 
 
+def _groups_of(parameter: Tensor | None, optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
+    return [g for optimizer in optimizers for g in optimizer.param_groups if any(p is parameter for p in g["params"])]
+
+
 def _epsilon_underflows(parameter: Tensor | None, optimizers: Sequence[Optimizer]) -> bool:
-    groups = [g for optimizer in optimizers for g in optimizer.param_groups if any(p is parameter for p in g["params"])]
-    epsilons = [group["eps"] for group in groups if isinstance(group.get("eps"), float)]
+    epsilons = [group["eps"] for group in _groups_of(parameter, optimizers) if isinstance(group.get("eps"), float)]
     return parameter is not None and any(torch.tensor(eps, dtype=parameter.dtype) == 0 for eps in epsilons)
 
 

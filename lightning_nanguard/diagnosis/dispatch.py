@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard._compat import torch as compat
-from lightning_nanguard.checks.buffers import overwrite
 from lightning_nanguard.ranks import Ranks
-from lightning_nanguard.tensors import real_values
+from lightning_nanguard.tensors import overwrite, real_values
 
 _ALLOCATORS = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from lightning_nanguard._compat.torch import is_compiled
-from lightning_nanguard.checks.failure import Failure
+from lightning_nanguard.checks.failure import BadInput, Failure
 from lightning_nanguard.diagnosis import culprits
 from lightning_nanguard.diagnosis.replay import Attempt, Scene, Variation, attempt
 from lightning_nanguard.diagnosis.rows import RowSearch
@@ -65,20 +65,22 @@ class Investigator:
                     return diagnosis
         return self._without_replay(scene, failure, certain or suspects)
 
+    def name_input(self, scene: Scene, found: BadInput) -> Diagnosis:
+        batch, culprit = scene.window[found.index].batch, None
+        if found.rank == scene.ranks.rank:
+            culprit = self._safely(lambda: culprits.of_input(batch, found.path, found.kind, found.rank))
+        return Diagnosis(scene.ranks.gather(culprit)[found.rank])
+
     def _is_new(self, culprit: Culprit) -> bool:
         key = (culprit.phase, culprit.module, culprit.op, culprit.file, culprit.line)
         is_new = key not in self._known
         self._known.add(key)
         return is_new
 
-    def _without_replay(self, scene: Scene, failure: Failure, inputs: list[Any]) -> Diagnosis:
+    def _without_replay(self, scene: Scene, failure: Failure, inputs: list[BadInput]) -> Diagnosis:
         named = [found for found in inputs if scene.has_trained or found.kind == "NaN"]
         if named:
-            found, batch = named[0], scene.window[failure.index].batch
-            culprit = None
-            if found.rank == scene.ranks.rank:
-                culprit = self._safely(lambda: culprits.of_input(batch, found.path, found.kind, found.rank))
-            return Diagnosis(scene.ranks.gather(culprit)[found.rank])
+            return self.name_input(scene, named[0])
         if failure.check == "grad_norm" and failure.largest is not None:
             return Diagnosis(culprits.of_norm(*failure.largest, scene.model))
         return Diagnosis(remark="this repeat was not replayed, to save time." if self.may_replay else self.why_not)

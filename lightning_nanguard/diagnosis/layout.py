@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,11 +56,20 @@ def layout_of(batch: Any) -> Layout | None:
             return Layout(size, {path: shape.index(size) for path, shape in shapes.items()} | _lists(leaves, size))
     for size in _nested_lengths(batch):
         samples = batches.leaves(batch, size)
-        if all(shape[0] == size for shape in _shapes(samples).values()):
+        # A pair such as [x, y] from each of several loaders is no list of samples, so it takes more than its length.
+        is_certain = _shapes(samples) or any(_holds_samples(samples[path]) for path in _lists(samples, size))
+        if is_certain and all(shape[0] == size for shape in _shapes(samples).values()):
             return Layout(size, dict.fromkeys(_shapes(samples), 0) | _lists(samples, size), has_sample_lists=True)
     size, count = leading[0]
     dims = {path: 0 for path, shape in shapes.items() if shape[0] == size}
     return Layout(size, dims | _lists(leaves, size)) if 2 * count > len(shapes) else None
+
+
+def _holds_samples(items: Sequence[Any]) -> bool:
+    """Say whether the items are records, or tensors of one kind that differ only in length."""
+    if all(isinstance(item, Tensor) and item.dim() for item in items):
+        return len({(item.dtype, item.shape[1:]) for item in items}) == 1 and len(set(map(len, items))) > 1
+    return all(isinstance(item, Mapping) for item in items)
 
 
 def _shapes(leaves: dict[str, Any]) -> dict[str, tuple[int, ...]]:

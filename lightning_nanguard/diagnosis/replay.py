@@ -137,7 +137,7 @@ def _replay(scene: Scene, variation: Variation, lockstep: Lockstep, result: Atte
 
 def _run_step(scene: Scene, micro: MicroBatch, batch: Any, mode: ReplayMode, backward: Backward) -> None:
     with mode:
-        scene.step(batch, micro.position.batch_idx, backward, micro is scene.window[-1])
+        (micro.step or scene.step)(batch, micro.position.batch_idx, backward, micro is scene.window[-1])
 
 
 def _seed(tracer: Tracer, scene: Scene, inputs: dict[str, Tensor]) -> None:

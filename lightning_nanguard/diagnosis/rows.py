@@ -88,7 +88,9 @@ class RowSearch:
         rows = self._rows_at(origin)
         other_draws = self._probe(Variation(other_draws=True))
         if other_draws.key == self.failure.key and self._rows_at(other_draws.origin) == rows:
-            if self._has_healthy_rows or rows in (self.everything, frozenset()):
+            leaves = self.layout.leaves(self.batch)
+            is_all_replaced = all(path in self.layout.dims for path, leaf in leaves.items() if hasattr(leaf, "shape"))
+            if is_all_replaced and (self._has_healthy_rows or rows in (self.everything, frozenset())):
                 return Rows(None, "every row fails, so the model is at fault and not the data")
             return Rows()
         is_by_row = origin is not None and origin.root.shape[:1] == (self.layout.size,) and rows < self.everything

@@ -1,8 +1,8 @@
 """Running a step again without leaving a mark on the run."""
 
 import copy
-from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from lightning_nanguard.model import ModelIndex
 from lightning_nanguard.patches import patched
 from lightning_nanguard.rng import RandomState
 
-_CONTAINERS = (list, dict, set, deque)
+_CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)
 _depth = 0
 
 
@@ -39,6 +39,8 @@ def sandbox(model: ModelIndex, parameters: Sequence[Tensor]) -> Iterator[None]:
         stack.callback(RandomState.capture(model.device, model.generators).restore)
         stack.callback(torch.clear_autocast_cache)
         stack.callback(_restore_gradients, [(p, p.grad, p.requires_grad) for p in parameters])
+        if not model.is_sharded:  # `weight.data = ...` is no in-place write, so no dispatch mode sees it
+            stack.callback(_restore_data, [(p, p.data) for p in parameters if not nn.parameter.is_lazy(p)])
         stack.enter_context(model_preserved(model))
         for wrapper in model.data_parallel_wrappers():  # so that no gradient is reduced
             stack.enter_context(patched(wrapper, forward=wrapper.module))
@@ -96,11 +98,7 @@ class _Attributes:
     def __init__(self, module: nn.Module, deep: bool) -> None:
         self.module = module
         self.values = dict(vars(module))
-        self.contents = [
-            (value, copy.copy(value))
-            for name, value in self.values.items()
-            if isinstance(value, _CONTAINERS) and (deep or not name.startswith("_"))
-        ]
+        self.contents = list(_containers_in(value for name, value in self.values.items() if deep or name[:1] != "_"))
 
     def restore(self) -> None:
         vars(self.module).clear()
@@ -110,10 +108,16 @@ class _Attributes:
                 _refill(container, contents)
 
 
+def _containers_in(values: Iterable[Any], depth: int = 3) -> Iterator[tuple[Any, Any]]:
+    """Yield each mutable container with a copy of its contents."""
+    for value in values:
+        if type(value) in _CONTAINERS:  # a subclass may forbid or redefine clear and update
+            yield value, copy.copy(value)
+            if depth:
+                yield from _containers_in(value.values() if isinstance(value, dict) else value, depth - 1)
+
+
 def _refill(container: Any, contents: Any) -> None:
-    kind: Any = type(container) if type(container).__module__ in ("builtins", "collections") else None
-    if kind is None:  # a subclass may forbid or redefine these methods
-        return
     container.clear()
     if isinstance(container, dict):
         for key, value in contents.items():
@@ -122,6 +126,12 @@ def _refill(container: Any, contents: Any) -> None:
         container.update(contents)
     else:
         container.extend(contents)
+
+
+def _restore_data(saved: list[tuple[Tensor, Tensor]]) -> None:
+    for parameter, data in saved:
+        if type(data) is Tensor and data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
+            parameter.data = data
 
 
 def _restore_gradients(saved: list[tuple[Tensor, Tensor | None, bool]]) -> None:

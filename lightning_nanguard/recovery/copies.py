@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanguard._compat.torch import is_dtensor_type, local_shard
-from lightning_nanguard.checks.buffers import overwrite
 from lightning_nanguard.model import with_inner_optimizers
+from lightning_nanguard.tensors import overwrite
 
 
 class TensorCopy:
@@ -35,6 +35,11 @@ class TensorCopy:
             return tensor
         kind, mesh, placements, shape, stride = self.sharding
         return kind.from_local(tensor, mesh, placements, shape=shape, stride=stride)
+
+    def restore_into_successor(self, tensor: Tensor) -> None:
+        """Restore a tensor that has taken the original's place, as in ``self.mean = nn.Parameter(...)``."""
+        if tensor is not self.original() and local_shard(tensor).shape == self.values.shape:
+            overwrite(local_shard(tensor), self.values)
 
 
 class Vault:
@@ -103,7 +108,11 @@ class OptimizerCopy:
             for optimizer in with_inner_optimizers(outer)
         ]
 
-    def restore(self) -> None:
+    def restore(self, current: Sequence[Optimizer] = ()) -> None:
+        """Any of the ``current`` optimizers that is newer than the copy starts afresh."""
+        for optimizer in (inner for outer in current for inner in with_inner_optimizers(outer)):
+            if all(optimizer is not kept[0] for kept in self._kept):
+                optimizer.state.clear()
         for optimizer, state, groups, counters in self._kept:
             restored = bring_back(state)  # first, while the live state keeps its tensors alive
             optimizer.state.clear()

@@ -1,6 +1,5 @@
 """The learning rates across a rollback: rewinding schedulers, and ``rollback_lr_factor``."""
 
-import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -72,7 +71,7 @@ class SchedulerCopy:
 
         def restore() -> None:
             for scheduler, state in rewound:
-                scheduler.load_state_dict(copy.copy(bring_back(state)))
+                scheduler.load_state_dict(_with_later_groups(bring_back(state), scheduler.state_dict()))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch expects an optimizer step before each of these
                 for scheduler, last_epoch in epochs:
@@ -83,6 +82,32 @@ class SchedulerCopy:
                     _set_rate(group, rate)
 
         return restore
+
+
+def hold_schedulers(schedulers: Sequence[Any]) -> Callable[[], None]:
+    """Return a function that takes back the steps which these schedulers make from now on."""
+    vault = Vault(on_host=False)
+    states = [vault.keep(scheduler.state_dict()) for scheduler in schedulers]
+    groups = _groups([scheduler.optimizer for scheduler in schedulers])
+    settings = vault.keep([{key: value for key, value in group.items() if key != "params"} for group in groups])
+
+    def rewind() -> None:
+        for scheduler, state in zip(schedulers, states, strict=True):
+            scheduler.load_state_dict(bring_back(state))
+        for group, values in zip(groups, bring_back(settings), strict=True):
+            group.update(values)
+
+    return rewind
+
+
+def _with_later_groups(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
+    """Parameter groups that were added since the snapshot stay, so their entries in each list must too."""
+    groups_then, groups_now = (len(state.get("base_lrs", ())) for state in (saved, current))
+    lengths = {
+        key: (len(value), len(current.get(key) or ())) for key, value in saved.items() if isinstance(value, list)
+    }
+    grown = [key for key in lengths if groups_then < groups_now and lengths[key] == (groups_then, groups_now)]
+    return saved | {key: saved[key] + current[key][groups_then:] for key in grown}
 
 
 def _groups(optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:

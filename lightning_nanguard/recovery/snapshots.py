@@ -24,6 +24,7 @@ class Snapshot:
         self.step = run.global_step
         self.vault = vault = Vault(on_host=True, spare=spare)
         self._parameters = vault.keep(_parameters(run))
+        self._by_name = {name: vault.keep(parameter) for name, parameter in run.model.parameters.items()}
         self._buffers = [(table, vault.keep(table)) for module in _modules(run) if (table := buffers_of(module))]
         self._optimizers = OptimizerCopy(run.optimizers, vault)
         self._schedulers = SchedulerCopy(run.schedulers, vault)
@@ -35,11 +36,14 @@ class Snapshot:
         restore_schedulers = self._schedulers.plan_restore(run.schedulers)
 
         def restore() -> None:
-            run.model.reshard()
+            run.model.refresh()
             bring_back(self._parameters)
+            for name, parameter in run.model.parameters.items():
+                if name in self._by_name:
+                    self._by_name[name].restore_into_successor(parameter)
             for table, kept in self._buffers:
                 table.update(bring_back(kept))
-            self._optimizers.restore()
+            self._optimizers.restore(run.optimizers)
             restore_schedulers()
             if self._scaler is not None:
                 run.scaler.load_state_dict(self._scaler)

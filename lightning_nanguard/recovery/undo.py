@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_nanguard._compat.torch import scale_of
+from lightning_nanguard._compat.torch import scale_of, tree_leaves
 from lightning_nanguard._compat.torchmetrics import MetricState
 from lightning_nanguard.checks.buffers import SavedBuffers
 from lightning_nanguard.model import parameters_of
@@ -22,14 +22,31 @@ class UndoPoint:
         self.buffers = SavedBuffers(run.model)
         self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
         self._metrics: list[MetricState] = []
+        self._paused: list[MetricState] | None = None
         self._forget_logged: Callable[[bool], None] | None = None
 
     def capture(self) -> None:
         model = self.run.model
         self.buffers.capture()
         self.attributes = [(module, module.__dict__.copy()) for module in model.custom_modules]
-        self._metrics = [MetricState(metric) for metric in model.metrics]
+
+    def capture_metrics(self) -> None:
+        self._metrics = [MetricState(metric) for metric in self.run.model.metrics]
         self._forget_logged = self.run.capture_logged()
+        self._paused = None
+
+    def pause_metrics(self, ends_epoch: bool) -> None:
+        self._paused = self._paused or [MetricState(state.metric) for state in self._metrics]
+        if ends_epoch:
+            self._forget_logged = None
+
+    def resume_metrics(self) -> None:
+        """Start afresh from each metric that was used during the pause."""
+        if self._paused is not None:
+            pairs = zip(self._metrics, self._paused, strict=True)
+            self._metrics = [MetricState(state.metric) if paused.was_used() else state for state, paused in pairs]
+            self._forget_logged = self._forget_logged or self.run.capture_logged()
+            self._paused = None
 
     def drop_step(self, optimizer: Optimizer | None, take_back: Callable[[], None] | None) -> None:
         if take_back is not None:
@@ -47,7 +64,8 @@ class UndoPoint:
         # Counters and the like move on, but a carried state such as an RNN's would fail every later step.
         for module, before in self.attributes:
             for name, value in before.items():
-                if _is_nan(vars(module).get(name)) and not _is_nan(value):
+                now = vars(module).get(name)
+                if now is not value and _is_nan(now) and not _is_nan(value):
                     vars(module)[name] = value
 
     def rewind_for_replay(self) -> None:
@@ -67,5 +85,4 @@ class UndoPoint:
 
 
 def _is_nan(value: object) -> bool:
-    items = value if isinstance(value, tuple) else (value,)
-    return any(isinstance(item, Tensor) and nonfinite_kind(item) == "NaN" for item in items)
+    return any(isinstance(item, Tensor) and nonfinite_kind(item) == "NaN" for item in tree_leaves(value))

@@ -7,6 +7,8 @@ from lightning_nanguard.options import Options
 from lightning_nanguard.recovery.policy import Decision, Fault
 from lightning_nanguard.reporting.text import count
 
+STILL_POISONED = "The state is non-finite even after the rollback. Do not keep this model; resume from a checkpoint."
+
 
 def why_no_replay(options: Options) -> str:
     if options.diagnose == "auto":

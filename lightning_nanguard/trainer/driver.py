@@ -16,7 +16,7 @@ from lightning_nanguard._compat.torch import unscales_in_step
 from lightning_nanguard.checks.failure import Failure
 from lightning_nanguard.engine import Engine
 from lightning_nanguard.incident import Incident
-from lightning_nanguard.patches import patched
+from lightning_nanguard.patches import Wrapper, patched
 from lightning_nanguard.recovery.closures import EarlyMovers
 from lightning_nanguard.trainer.run import TrainerRun
 
@@ -45,6 +45,8 @@ class Driver:
         self.is_interrupted = False
         self.dropped = False
         """Whether this batch's latest optimizer step was dropped."""
+        self.counts_step = True
+        """Whether Lightning adds the running optimizer step to ``global_step``."""
         self._watches_schedulers = False
         self._closure_calls = 0
         self._hook: str | None = None
@@ -52,9 +54,9 @@ class Driver:
 
     def install(self) -> None:
         strategy = self.trainer.strategy
-        self._wrap(self.patches, strategy, "training_step", self.training_step)
-        self._wrap(self.patches, strategy, "optimizer_step", self.optimizer_step)
-        self._wrap(self.checkpoint_patch, self.trainer, "save_checkpoint", self._save_checkpoint)
+        self.wrap(self.patches, strategy, "training_step", self.training_step)
+        self.wrap(self.patches, strategy, "optimizer_step", self.optimizer_step)
+        self.wrap(self.checkpoint_patch, self.trainer, "save_checkpoint", self._save_checkpoint)
         self.patches.callback(self.run.close)
         self.patches.callback(self.batch_patches.close)
 
@@ -63,7 +65,7 @@ class Driver:
         owner, name = compat.scheduler_updates(self.trainer)
         if not self._watches_schedulers:
             self._watches_schedulers = True
-            self._wrap(self.patches, owner, name, self._update_schedulers)
+            self.wrap(self.patches, owner, name, self._update_schedulers)
 
     def uninstall(self) -> None:
         self.patches.close()
@@ -86,20 +88,21 @@ class Driver:
 
         self.checkpoint_patch.enter_context(patched(strategy, on_exception=finish))
 
-    def _wrap(self, stack: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, stack: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         original, guard, trainer = getattr(owner, name), self.guard, self.trainer
 
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             # The Tuner runs a loop of its own, for which it takes the callbacks away but not the patches.
             return wrapper(original, *args, **kwargs) if guard in trainer.callbacks else original(*args, **kwargs)
 
-        stack.enter_context(patched(owner, **{name: dispatch}))
+        stack.enter_context(patched(owner, **{name: Wrapper(original, dispatch)}))
 
     def on_batch_start(self) -> None:
         self.dropped = False
         self.run.steps_in_batch = 0
         if self.engine.needs_preparing():
             self.engine.prepare(self.run.position)
+        self.engine.watch_metrics()
         self.apply_rate_factor()
 
     def apply_rate_factor(self) -> None:
@@ -128,6 +131,12 @@ class Driver:
             self.settle()
         else:
             self.engine.record_end()
+
+    def on_epoch_end(self) -> None:
+        if self.run.upcoming is None:  # now, since averaging callbacks overwrite the weights in on_train_end
+            self.settle()
+            self.verify()
+        self.engine.pause_metrics(ends_epoch=True)
 
     def settle(self) -> None:
         """Judge a window that no optimizer step will end."""
@@ -162,8 +171,7 @@ class Driver:
         else:
             self.complete_step(optimizer)
             return result
-        self.cancel_step(optimizer, failure)
-        return None
+        return self.cancel_step(optimizer, failure)
 
     def enter_step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         self._closure_calls = 0
@@ -183,12 +191,13 @@ class Driver:
         if self.engine.window:
             self.engine.accept(optimizer)
 
-    def cancel_step(self, optimizer: Optimizer, failure: Failure | None) -> None:
+    def cancel_step(self, optimizer: Optimizer, failure: Failure | None) -> Any:
         take_back, self._take_back, self._closure_calls = self._take_back, None, 0
         compat.set_current_hook(self.run.module, self._hook)
         compat.set_global_step(self.trainer, self.trainer.global_step)
         self.drop(optimizer, failure, take_back)
-        compat.cancel_next_increment(self.trainer)
+        if self.counts_step:
+            compat.cancel_next_increment(self.trainer)
 
     def drop(
         self, optimizer: Optimizer | None, failure: Failure | None, take_back: Callable[[], None] | None
@@ -208,12 +217,12 @@ class Driver:
         def undo_again(*args: Any, **kwargs: Any) -> None:
             self.batch_patches.close()
             hook(*args, **kwargs)
-            self.undo_late_metrics()
+            self.undo_late_changes()
 
         self.batch_patches.close()
-        self.batch_patches.enter_context(patched(self.run.module, on_train_batch_end=undo_again))
+        self.batch_patches.enter_context(patched(self.run.module, on_train_batch_end=Wrapper(hook, undo_again)))
 
-    def undo_late_metrics(self) -> None:
+    def undo_late_changes(self) -> None:
         self.engine.undo.restore_metrics()
 
     def _update_schedulers(self, original: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_nanguard._compat import lightning as compat
 from lightning_nanguard._compat.lightning import Trainer
 from lightning_nanguard.diagnosis.precision import Precision
-from lightning_nanguard.model import ModelIndex, parameters_of
+from lightning_nanguard.model import ModelIndex, parameters_of, with_inner_optimizers
 from lightning_nanguard.patches import do_nothing, patched
 from lightning_nanguard.run import Backward, Position
 
@@ -72,7 +72,8 @@ class TrainingStep:
         for parameter, requires_grad in self.untoggled.items():
             parameter.requires_grad_(requires_grad)
         stack.enter_context(patched(self.module, manual_backward=manual_backward, clip_gradients=do_nothing))
-        for optimizer in (*self.trainer.optimizers, *compat.optimizer_wrappers(self.trainer)):
+        raw = [inner for outer in self.trainer.optimizers for inner in with_inner_optimizers(outer)]
+        for optimizer in (*raw, *compat.optimizer_wrappers(self.trainer)):
             stack.enter_context(patched(optimizer, step=step))
         for config in self.trainer.lr_scheduler_configs:
             stack.enter_context(patched(config.scheduler, step=do_nothing))
