@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_nanguard import NaNGuard, NonFiniteError
 from tests.helpers import make_trainer
@@ -44,6 +45,8 @@ def train(case, *guard, **overrides):
 def test_case_is_protected_and_diagnosed(path, accelerator):
     if accelerator == "mps" or (accelerator != "cpu" and path.stem in CPU_ONLY):
         pytest.skip("the case's truth holds on another device")
+    if path.stem == "fp16_batch_cast_overflow" and torch.__version__ < "2.6":
+        pytest.skip("this torch has no float16 mse_loss on the CPU")
     if path.stem.startswith("library"):
         pytest.importorskip("transformers")
     case, guard = load_case(path), NaNGuard()

@@ -7,6 +7,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
