@@ -1,6 +1,7 @@
 """What a default guard adds to a healthy step."""
 
 import itertools
+import random
 import statistics
 import subprocess
 import sys
@@ -76,14 +77,16 @@ def side_by_side(count: int, width: int, rounds: int, steps: int) -> dict[str, l
     def schedule() -> Iterator[None]:
         driver = guard._driver
         snapshot = snapshot_seconds(driver.engine) / SNAPSHOT_EVERY
-        for name in itertools.islice(itertools.cycle(variants), rounds * len(variants)):
+        rng = random.Random(0)  # shuffled, or one variant would always inherit the caches of anomaly mode
+        for name in (name for _ in range(rounds) for name in rng.sample(list(variants), len(variants))):
             driver.uninstall()
             if name == "guard":
                 driver.install()
             module.trainer.callbacks = variants[name]
             torch.set_anomaly_enabled(name == "anomaly")
-            yield  # a step to settle
-            start, length = now(), 1 if name == "anomaly" else steps
+            length = 1 if name == "anomaly" else steps
+            yield from [None] * max(1, length // 2)  # to settle
+            start = now()
             yield from [None] * length
             times[name].append((now() - start) / length + snapshot * (name == "guard"))
         torch.set_anomaly_enabled(False)

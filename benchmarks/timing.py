@@ -37,9 +37,15 @@ def paired(rounds: int, *functions: Callable[[], object]) -> list[list[float]]:
 
 
 def ratio(work: str, times: Sequence[float], baseline: Sequence[float], of: str, limit: float | None = None) -> Row:
-    """The ratio of the medians, with the quartiles of `times` over the same baseline as its spread."""
+    """The median and quartiles of `times` over the baseline.
+
+    Paired rounds are divided one by one, which cancels a machine that changes speed. A baseline that is itself a
+    noisy difference can come near 0, so then each time is divided by its median.
+    """
     base = statistics.median(baseline)
-    low, median, high = (value / base for value in statistics.quantiles(times, n=4, method="inclusive"))
+    is_paired = len(times) == len(baseline) and min(baseline) > base / 2
+    ratios = [time / other for time, other in zip(times, baseline if is_paired else [base] * len(times), strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
     duration = f"{base:.3g} s" if base >= 1 else f"{base * 1e3:.3g} ms"
     measured = f"{median:.2f} ({low:.2f} to {high:.2f}) times {of} ({duration})"
     return Row(work, measured, "" if limit is None else f"at most {limit:g}", limit is None or median <= limit)

@@ -105,17 +105,21 @@ def _as_tensor(leaf: Any) -> Tensor | None:
 
 def clone(batch: Any) -> tuple[Any, dict[str, Tensor]]:
     """Copy a batch where it lives. Return the copy and its tensors by path."""
+    if type(batch) is Tensor and not batch.requires_grad:
+        batch = batch.clone()
+        return batch, {"batch": batch}
     tensors: dict[str, Tensor] = {}
     copies: dict[int, Any] = {}  # one tensor under two names stays one tensor
 
     def clone_leaf(path: str, leaf: Any) -> Any:
         if id(leaf) not in copies:
-            if not isinstance(leaf, Tensor):
-                copies[id(leaf)] = copy.copy(leaf)
+            if isinstance(leaf, Tensor):
+                tensor = leaf.detach().clone().requires_grad_() if leaf.requires_grad else leaf.clone()
+                copies[id(leaf)] = tensors[path] = tensor
             else:
-                copies[id(leaf)] = leaf.detach().clone().requires_grad_() if leaf.requires_grad else leaf.clone()
-            if (tensor := _as_tensor(copies[id(leaf)])) is not None:
-                tensors[path] = tensor
+                copies[id(leaf)] = copy.copy(leaf)
+                if (shared := _as_tensor(copies[id(leaf)])) is not None:
+                    tensors[path] = shared
         return copies[id(leaf)]
 
     return map_leaves(batch, clone_leaf), tensors

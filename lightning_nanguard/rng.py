@@ -30,12 +30,12 @@ class RandomState:
         """Pass the same ``recent`` on every step to spare exporting states that have not changed."""
         backend, recent = _backend(device), recent or GlobalGenerators()
         return cls(
-            torch.get_rng_state(),
+            torch.default_generator.get_state(),
             device,
             backend and backend.get_rng_state(device),
             recent.python_state(),
             recent.numpy_state(),
-            [(generator, _get_state(generator)) for generator in generators],
+            [(generator, _get_state(generator)) for generator in generators] if generators else [],
         )
 
     def restore(self) -> None:

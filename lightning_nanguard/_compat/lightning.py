@@ -107,7 +107,7 @@ def capture_callback_markers(trainer: Trainer) -> Callable[[], None]:
 def capture_logged(trainer: Trainer) -> Callable[[bool], None]:
     """``self.log`` updates its running values out of place, so a shallow copy of each is a snapshot."""
     results = trainer.fit_loop.epoch_loop._results
-    saved = {key: metric.__dict__.copy() for key, metric in results.items()}
+    saved = {key: metric.__dict__.copy() for key, metric in results.items()} if results else {}
 
     def forget(only_nonfinite: bool) -> None:
         for key, metric in list(results.items()):

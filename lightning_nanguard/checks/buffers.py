@@ -79,7 +79,7 @@ class BufferCheck:
 
     def tensors(self) -> list[Tensor]:
         slots = self.saved.model.buffer_slots()
-        return [buffer for _, _, buffer in slots if buffer is not None and can_be_nonfinite(buffer)]
+        return [buffer for _, _, buffer in slots if buffer is not None and can_be_nonfinite(buffer)] if slots else []
 
     def judge(self, norms: list[float]) -> tuple[list[str], list[str]]:
         """Return the buffers that this window spoiled, and those that were NaN before it."""

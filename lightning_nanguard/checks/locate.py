@@ -78,7 +78,7 @@ def _first_bad_gradient(window: Window, optimizer: Optimizer | None, reading: Re
     return next((index for index, total in enumerate(totals) if not total <= limit), len(window) - 1)
 
 
-def _first_bad_buffer(window: Window, spoiled: list[str]) -> int:
+def _first_bad_buffer(window: Window, spoiled: Collection[str]) -> int:
     for index, micro in enumerate(window):
         if micro.buffer_norms is not None:
             names, norms = micro.buffer_norms

@@ -94,11 +94,16 @@ def _norms(group: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...] | list
 def read(*items: Norms | Sequence[Tensor]) -> list[list[float]]:
     """Bring norms and lists of one-element tensors to the host, stalling once for each accelerator."""
     results: list[list[float]] = []
+    shuffled: list[tuple[list[int], list[float]]] = []
     waiting: dict[torch.device, list[tuple[Tensor, list[float], int]]] = {}
     for item in items:
         values: list[float] = []
         results.append(values)
-        for tensor in item.vectors if isinstance(item, Norms) else item:
+        if isinstance(item, Norms):
+            if item.order:
+                shuffled.append((item.order, values))
+            item = item.vectors
+        for tensor in item:
             if not tensor.is_cpu:
                 waiting.setdefault(tensor.device, []).append((tensor.reshape(-1), values, len(values)))
                 values += [math.nan] * tensor.numel()
@@ -108,10 +113,9 @@ def read(*items: Norms | Sequence[Tensor]) -> list[list[float]]:
         arrived = iter(torch.cat([vector for vector, _, _ in entries]).tolist())
         for vector, values, start in entries:
             values[start : start + len(vector)] = islice(arrived, len(vector))
-    for item, values in zip(items, results, strict=True):
-        if isinstance(item, Norms) and item.order:
-            for position, value in zip(item.order, values.copy(), strict=True):
-                values[position] = value
+    for order, values in shuffled:
+        for position, value in zip(order, values.copy(), strict=True):
+            values[position] = value
     return results
 
 

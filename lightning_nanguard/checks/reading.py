@@ -1,7 +1,8 @@
 """A step's numbers, once they are on the host."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -18,12 +19,12 @@ class Reading:
     input_norms: list[list[float]]
     """For each micro-batch."""
     scale: float = 1.0
-    bad_gradients: list[int] = field(default_factory=list)
+    bad_gradients: Sequence[int] = ()
     overflowed: bool = False
     clipped_overflow: bool = False
     """The norm overflowed, and the user's own clipping has hidden that since."""
-    spoiled_buffers: list[str] = field(default_factory=list)
-    stale_buffers: list[str] = field(default_factory=list)
+    spoiled_buffers: Sequence[str] = ()
+    stale_buffers: Sequence[str] = ()
     bad_setting: Poison | None = None
 
     # These are the same on every rank.

@@ -139,9 +139,10 @@ def overflows(total: float, parameters: list[Tensor], norms: list[float] | None 
 
 def _inspect_gradients(reading: Reading, gradients: list[Tensor]) -> None:
     """Tell non-finite gradients from those whose norm merely overflowed, and correct the latter."""
+    bad = reading.bad_gradients = []
     for i, norm in enumerate(reading.norms):
         if math.isnan(norm) or (math.isinf(norm) and nonfinite_kind(gradients[i])):
-            reading.bad_gradients.append(i)
+            bad.append(i)
         elif math.isinf(norm):
             reading.norms[i] = exact_norm(gradients[i])
     reading.grad_norm = math.hypot(*reading.norms)

@@ -38,8 +38,8 @@ class Policy:
     furthest_failure: int = -1
 
     def on_good_step(self, optimizer: int = 0) -> None:
-        self.dropped_in_a_row.pop(optimizer, None)
-        self.strikes.pop(optimizer, None)
+        if optimizer in self.dropped_in_a_row:
+            del self.dropped_in_a_row[optimizer], self.strikes[optimizer]
 
     def on_bad_step(self, fault: Fault, snapshots: Sequence[int]) -> Decision:
         """Decide, given the steps of the snapshots from oldest to newest."""

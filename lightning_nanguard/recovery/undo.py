@@ -31,7 +31,7 @@ class UndoPoint:
         self.attributes = [(module, module.__dict__.copy()) for module in model.custom_modules]
 
     def capture_metrics(self) -> None:
-        self._metrics = [MetricState(metric) for metric in self.run.model.metrics]
+        self._metrics = list(map(MetricState, self.run.model.metrics))
         self._forget_logged = self.run.capture_logged()
         self._paused = None
 
