@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from lightning_nanguard.reporting.text import markdown
 
 ALERTS = "nanguard/alerts"
-REPEATS = "nanguard/alerts_repeated"  # apart, since TensorBoard shows only a sample of a tag's texts, newest first
+REPEATS = "nanguard/repeats"  # apart, since TensorBoard shows only a sample of a tag's texts, newest first
 PICTURE = "nanguard/run_up"
 
 

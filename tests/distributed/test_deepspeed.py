@@ -55,6 +55,7 @@ def rank_skips(rank, stage):
             assert "only the forward pass" in " ".join(str(incident).split())
         else:
             assert (incident.culprit.phase, incident.culprit.rank) == (kind, guilty), str(incident)
+            assert (torch.load(incident.bundle)["weights"] is None) == (stage == 3)
 
     def damage(trainer, model):
         shard_of(model.body[0].weight).fill_(NAN)

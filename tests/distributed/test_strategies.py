@@ -156,8 +156,8 @@ def test_fault_on_either_rank_leaves_no_trace_on_both(setup):
     on_two_ranks(rank_drops, setup)
     assert len(Path("1-forward/incidents.jsonl").read_text().splitlines()) == 1
     assert Path("error-1.txt").read_text().count("NaNGuard") == 0
-    if setup == "ddp":
-        assert replay("1-forward/step-3-rank-1.bundle", Net()).culprit.module == "root"
+    if setup not in (*SHARDED, "collective"):
+        assert replay("1-forward/step-3-rank-1.bundle", SETUPS[setup]()[0]).culprit.module == "root"
 
 
 def rank_has_one_bad_shard(rank, setup):
@@ -217,7 +217,7 @@ def rank_has_poisoned_state(rank, setup):
     assert all(is_finite(torch.load(path)["optimizer_states"]) for path in Path().glob("ckpt/*"))
 
 
-@pytest.mark.parametrize("setup", ["ddp", "zero_redundancy", *SHARDED[: 2 * HAS_FSDP2]])
+@pytest.mark.parametrize("setup", [s for s in SETUPS if s != "accumulation" and (HAS_FSDP2 or s not in SHARDED)])
 def test_poisoned_optimizer_state_on_one_rank(setup):
     on_two_ranks(rank_has_poisoned_state, setup)
 

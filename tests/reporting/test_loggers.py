@@ -28,7 +28,7 @@ def test_tensorboard_and_csv_at_once():
     fit(Net(), make_batches(10, [6, 7], "backward"), guard, look, logger=[board, table], log_every_n_steps=5)
     events = events_in(board.log_dir)
     assert early == [f"```\n{guard.incidents[0]}\n```"]  # flushed at once
-    assert "again SqrtBackward0" in alerts_in(events, "alerts_repeated")[0]
+    assert "again SqrtBackward0" in alerts_in(events, "repeats")[0]
     assert [(e.step, e.value) for e in events.Scalars("nanguard/skipped_steps")] == [(4, 0), (6, 1), (7, 2), (9, 2)]
     assert [e.step for e in events.Scalars("nanguard/grad_norm")] == [4, 9]
     assert [image.step for image in events.Images("nanguard/run_up")] == [6]
