@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanguard._compat.torch import force_eager
+from lightning_nanguard._compat.torchmetrics import MetricState
 from lightning_nanguard.checks.buffers import SavedBuffers
 from lightning_nanguard.model import ModelIndex
 from lightning_nanguard.patches import patched
@@ -65,11 +66,14 @@ def model_preserved(model: ModelIndex) -> Iterator[None]:
     # FSDP keeps its own books of what is gathered, and these must not be rewound behind its back.
     modules = model.custom_modules + model.metrics if model.is_sharded else model.modules
     attributes = [_Attributes(module, deep=not model.is_sharded) for module in modules]
+    metrics = list(map(MetricState, model.metrics))  # rewinding one writes into its live tensors
     try:
         yield
     finally:
         for saved in attributes:
             saved.restore()
+        for metric in metrics:
+            metric.restore()
         buffers.restore()
         model.reshard()
 

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
-from torchmetrics import CatMetric, MaxMetric, MetricCollection, SumMetric
+from torchmetrics import CatMetric, MaxMetric, Metric, MetricCollection, SumMetric
 from torchmetrics.aggregation import RunningMean
 from torchmetrics.classification import BinaryPrecision, BinaryRecall
 
@@ -32,11 +32,26 @@ from tests.recovery.test_rollback import checkpoints, damage_moment, is_sound
 from tests.recovery.test_skip import scaler
 
 
+class Count(Metric):
+    """Updates its state in place, as most people's own metrics do."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.tensor(0))
+
+    def update(self, values):
+        self.total += len(values)
+
+    def compute(self):
+        return self.total
+
+
 class Measuring(Net):
     def __init__(self):
         super().__init__()
         self.history, self.recent = CatMetric(), RunningMean(window=3)
         self.scores = MetricCollection([BinaryPrecision(), BinaryRecall()])
+        self.count = Count()
 
     def on_train_batch_start(self, batch, batch_idx):
         self.log("seen", 1.0, reduce_fx="sum", on_step=False, on_epoch=True)
@@ -45,11 +60,12 @@ class Measuring(Net):
         self.history(batch["y"].sum())
         self.recent(batch["y"].sum())
         self.scores.update(batch["y"] > 0.3, batch["y"] > -0.3)
+        self.count.update(batch["y"])
         return self.loss(batch)
 
     def on_train_epoch_end(self):
         self.epoch_metrics = [self.history.compute(), self.recent.compute(), self.scores.compute()]
-        self.epoch_metrics.append(self.trainer.callback_metrics["seen"])
+        self.epoch_metrics += [self.count.compute(), self.trainer.callback_metrics["seen"]]
 
 
 class CarryingAList(Net):
@@ -254,3 +270,14 @@ def test_each_micro_batch_is_replayed_with_its_own_loss():
     guard.backward(model.loss, batches[0], accumulate=True)
     step = guard.backward(lambda batch: (model(batch) * 0 + batch["gate"]).log().mean(), batches[1])
     assert (step.incident.batch_idx, step.incident.culprit.op) == (0, "SqrtBackward0")
+
+
+@pytest.mark.parametrize("why", ["calibration", "warn"])
+def test_a_replay_that_drops_nothing_leaves_the_metrics_alone(why):
+    def run(*guard):
+        if why == "calibration":
+            return fit(Measuring(), make_batches(12), *guard, **scaler("cpu", 2.0**24))
+        return fit(Measuring(), make_batches(4, [3], "backward"), *guard)
+
+    guard = NaNGuard(action="warn" if why == "warn" else "auto")
+    assert_identical(run(guard).lightning_module.epoch_metrics, run().lightning_module.epoch_metrics)
