@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
@@ -19,12 +21,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments)
     except Exception as error:
-        is_expected = isinstance(error, ValueError | OSError)
-        message = text.printable(" ".join((str(error) if is_expected else f"{type(error).__name__}: {error}").split()))
+        message = text.printable(" ".join(_describe(error).split()))
         if arguments.json:
             print(json.dumps({"status": "error", "error": message}))
         print(f"nanguard: {message}", file=sys.stderr)
         return COULD_NOT_RUN
+
+
+def _describe(error: Exception) -> str:
+    """The guard's own errors explain themselves. Any other gets its type and the line that raised it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    is_own = frames[-1].filename.startswith(os.path.dirname(__file__) + os.sep)
+    if isinstance(error, OSError) or (is_own and isinstance(error, ValueError)):
+        return str(error)
+    frame = next((frame for frame in reversed(frames[2:]) if "-packages" not in frame.filename), frames[-1])
+    return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {error}"
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -18,8 +18,8 @@ from lightning_nanguard.checks.state import StateCheck, find_poison, readable_ra
 from lightning_nanguard.checks.step import StepCheck
 from lightning_nanguard.checks.window import MicroBatch, Window
 from lightning_nanguard.diagnosis.history import Record
-from lightning_nanguard.diagnosis.replay import Scene
-from lightning_nanguard.incident import Incident
+from lightning_nanguard.diagnosis.replay import Scene, complains_of_values
+from lightning_nanguard.incident import Incident, NonFiniteError
 from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.model import parameters_of
 from lightning_nanguard.options import Options
@@ -101,6 +101,8 @@ class Engine:
 
     def record_loss(self, loss: Tensor) -> None:
         if self.window:  # else it is a backward pass outside any training step
+            if len(self.window) == 1 and not self.window[0].losses:
+                self.undo.gradients.before_first_backward()
             self.step_check.record_loss(self.window[-1], loss)
 
     def record_gradients(self) -> None:
@@ -121,7 +123,7 @@ class Engine:
 
     def confirm(self, optimizer: Optimizer | None, failure: Failure, scale: float) -> Failure | None:
         """Return ``None`` if the gradients overflowed only because of the loss scale."""
-        return self.responder.investigator.fault_at_scale_one(self._scene(optimizer, failure), failure, scale)
+        return self.responder.investigator.fault_at_scale_one(self._scene(optimizer, failure.index), failure, scale)
 
     def accept(self, optimizer: Optimizer | None, has_updated: bool = True) -> None:
         """The step was not bad, and its update, if it has one, is made or is about to be."""
@@ -131,6 +133,7 @@ class Engine:
             self._last_update = last.position
         if reading is not None and reading.failure is None:
             self.responder.on_good_step(self._number_of(optimizer), self._record(optimizer, reading))
+            self.undo.gradients.after_good_step(optimizer, reading.parameters)
             if reading.grad_norm > self._largest_safe_norm:
                 self._is_trusted = False
             if last not in self._good_batches:
@@ -146,7 +149,7 @@ class Engine:
         self.ledger.steps += 1
         bad = BadStep(
             failure=failure,
-            scene=self._scene(optimizer, failure),
+            scene=self._scene(optimizer, failure.index),
             optimizer=optimizer,
             number=self._number_of(optimizer),
             record=self._record(optimizer, self.reading),
@@ -179,6 +182,13 @@ class Engine:
             self.reporter.announce("rescue", f"found the state non-finite and returned to step {snapshots.steps[-1]}.")
             snapshots.restore(snapshots.steps[-1])
         return find_poison(self.run, self.state_check, rates=False) is None
+
+    def explain(self, error: Exception) -> None:
+        """Look for a NaN behind an error from the user's step. With several ranks, the others would not join in."""
+        is_alone = self.run.ranks.size == 1 and not self.run.model.is_sharded
+        if is_alone and self.window and not isinstance(error, NonFiniteError) and complains_of_values(error):
+            with self.reporter.shielded("look for the cause of this error"):
+                self.responder.on_refusal(self._scene(None, len(self.window) - 1), self._last_update is not None)
 
     def abandon_batch(self) -> None:
         """Forget a batch whose own code raised, for a loop that goes on."""
@@ -237,8 +247,7 @@ class Engine:
         summary = detector.judge({"the loss": reading.loss, "the gradient norm": reading.grad_norm}, tolerance)
         if summary is None:
             return None
-        owners = [index for index, micro in enumerate(self.window) for _ in micro.losses]
-        _, index = max(self.run.ranks.gather(max(zip(reading.losses, owners, strict=True))))
+        _, index = max(self.run.ranks.gather(max(zip(reading.losses, self.window.loss_owners(), strict=True))))
         return Failure(check="spike", summary=summary, index=index)
 
     def _number_of(self, optimizer: Optimizer | None) -> int:
@@ -250,15 +259,15 @@ class Engine:
         step = self.window[-1].position.global_step
         return Record(step, reading.loss, math.nan if rate is None else rate, reading.parameters, reading.norms)
 
-    def _scene(self, optimizer: Optimizer | None, failure: Failure) -> Scene:
+    def _scene(self, optimizer: Optimizer | None, index: int) -> Scene:
         self.run.model.refresh()
         # In manual optimization the guilty batch may have been good for an earlier optimizer.
         good = [micro for micro in self._good_batches if micro not in self.window]
         return Scene(
             model=self.run.model,
-            step=self.window[failure.index].step or self.run.step_for_replay(),
+            step=self.window[index].step or self.run.step_for_replay(),
             window=self.window,
-            index=failure.index,
+            index=index,
             parameters=parameters_of(optimizer) or list(self.run.model.parameters.values()),
             backward=self.run.backward_in_replay,
             rewind=self.undo.rewind_for_replay,

@@ -89,6 +89,7 @@ class LoopGuard:
             Folder(settings.dirpath or default_folder), sinks, lambda: self._ledger.steps, run.ranks.rank
         )
         self._engine = Engine(settings, run, self._ledger, reporter, lambda incident: self.on_incident(incident))
+        self._backward_outside_graph = torch.compiler.disable(self._backward)
         if settings.rollback_lr_factor != 1:
             self._scale_rates_during_updates()
 
@@ -111,7 +112,13 @@ class LoopGuard:
         Raises:
             NonFiniteError: If the guard gives up, or on any bad step under ``action="raise"``.
         """
+        if torch.compiler.is_compiling():
+            return self._backward_outside_graph(loss_fn, batch, accumulate)
+        return self._backward(loss_fn, batch, accumulate)
+
+    def _backward(self, loss_fn: LossFunction, batch: Any, accumulate: bool) -> StepResult:
         run, engine = self._run, self._engine
+        run.refuse_uneven_inputs()
         run.step = LossStep(loss_fn, run.model.device, Precision.current(run.model.device))
         earlier = engine.prepare(run.position) if engine.needs_preparing() else None
         engine.watch_metrics()
@@ -119,7 +126,9 @@ class LoopGuard:
         self._run.batches += 1
         try:
             loss = self._forward_and_backward(loss_fn, batch)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Exception):
+                engine.explain(error)
             engine.abandon_batch()
             raise
         if accumulate:
@@ -188,8 +197,10 @@ class LoopGuard:
             if engine.options.action == "warn":
                 run.updates += 1
                 return True, incident
-        if run.scaler is not None:  # a loop that steps regardless would crash a scaler that finds no gradient
-            first = next(parameter for parameter in parameters_of(run.optimizer) if parameter.requires_grad)
+        parameters = parameters_of(run.optimizer)
+        # A loop that steps regardless would crash a scaler that finds no gradient.
+        if run.scaler is not None and all(parameter.grad is None for parameter in parameters):
+            first = next(parameter for parameter in parameters if parameter.requires_grad)
             first.grad, self._holds_zeros = torch.zeros_like(first), True
         return False, incident
 

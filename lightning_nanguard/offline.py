@@ -18,7 +18,7 @@ from lightning_nanguard.diagnosis.replay import Scene
 from lightning_nanguard.incident import Incident
 from lightning_nanguard.model import ModelIndex, ModelLike
 from lightning_nanguard.plain.step import LossFunction, LossStep
-from lightning_nanguard.reporting import console
+from lightning_nanguard.reporting import console, wording
 from lightning_nanguard.rng import RandomState
 from lightning_nanguard.run import Position, Step
 from lightning_nanguard.trainer.step import lightning_package_of, without_a_fit
@@ -107,6 +107,8 @@ def _examine(scene: Scene, debug: bool) -> Incident | None:
             raise result.error
         if result.has_loss and not result.has_gradients:
             raise ValueError("The loss does not depend on this model's parameters. `loss_fn` must use `model`.")
+        if not result.has_loss:
+            console.say("NaNGuard: the step gave no loss with a gradient, so no backward pass was checked.")
         poison = StateCheck(scene.model).find()
         if poison is None:
             return None
@@ -119,7 +121,7 @@ def _examine(scene: Scene, debug: bool) -> Incident | None:
         **position,
         check=result.check,
         outcome="warned",
-        summary=_SUMMARIES[result.check],
+        summary=wording.REFUSED if result.was_refused else _SUMMARIES[result.check],
         parameters=result.parameters,
         culprit=culprit,
         reproduced=True,

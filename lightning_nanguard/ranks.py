@@ -1,5 +1,6 @@
 """How the processes of a run agree. With one process, nothing here communicates."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -39,3 +40,6 @@ class Ranks:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def union(self, values: Iterable[T]) -> set[T]:
+        return set[T]().union(*self.gather(list(values)))

@@ -16,7 +16,6 @@ from lightning_nanguard.diagnosis.investigator import Diagnosis, Investigator
 from lightning_nanguard.diagnosis.replay import Scene
 from lightning_nanguard.incident import Incident, NonFiniteError, with_note
 from lightning_nanguard.ledger import Ledger
-from lightning_nanguard.model import parameters_of
 from lightning_nanguard.options import Options
 from lightning_nanguard.recovery.policy import Decision, Fault, Policy
 from lightning_nanguard.recovery.snapshots import Snapshots
@@ -114,8 +113,26 @@ class Responder:
             return None
         diagnosis = self._diagnose_poison(poison, has_updated)
         incident = _incident(position, poison.check, poison.summary, poison.parameters, diagnosis)
-        run_up = self.history.run_up(0, Record(self.run.global_step, float("nan"), 0.0, [], []), self.run.model)
-        return self._conclude(incident, Fault(step=self.run.global_step, poisoned=True), run_up, None, False)
+        fault = Fault(step=self.run.global_step, poisoned=True)
+        return self._conclude(incident, fault, self._past_run_up(), None, False)
+
+    def on_refusal(self, scene: Scene, has_updated: bool) -> None:
+        """Report the culprit behind an error that is about to end the step, if there is one."""
+        poison = self.find_poison(ignore=self.undo.buffers.spoiled(), rates=False)
+        if poison is None:
+            failure = Failure(check="loss", summary=wording.REFUSED, index=scene.index)
+            diagnosis = self.investigator.diagnose(scene, failure)
+        else:
+            diagnosis = self._diagnose_poison(poison, has_updated)
+        if diagnosis.culprit is not None:
+            incident = _incident(scene.window[scene.index].position, "loss", wording.REFUSED, (), diagnosis)
+            incident = replace(incident, outcome="raised", notes=wording.AFTER_REFUSAL)
+            if poison is None and self.options.save_bundles:
+                incident = self.bundler.save(incident, scene)
+            self._report(incident, self._past_run_up(), drops=False)
+
+    def _past_run_up(self) -> RunUp:
+        return self.history.run_up(0, Record(self.run.global_step, float("nan"), 0.0, [], []), self.run.model)
 
     def _diagnose_poison(self, poison: Poison, has_updated: bool) -> Diagnosis:
         if self.options.action == "warn":
@@ -138,15 +155,18 @@ class Responder:
         if not self._recover(decision):
             incident = with_note(replace(incident, outcome="raised"), "Next", wording.STILL_POISONED)
 
-        self.ledger.record(incident, drops)
-        self.reporter.incident(incident, run_up, self.ledger)
-        with self.reporter.shielded("run on_incident"):
-            self.on_incident(incident)
+        self._report(incident, run_up, drops)
         if incident.outcome == "raised":
             raise NonFiniteError(incident)
         if incident.outcome == "stopped":
             self.run.stop()
         return incident
+
+    def _report(self, incident: Incident, run_up: RunUp, drops: bool) -> None:
+        self.ledger.record(incident, drops)
+        self.reporter.incident(incident, run_up, self.ledger)
+        with self.reporter.shielded("run on_incident"):
+            self.on_incident(incident)
 
     def _recover(self, decision: Decision) -> bool:
         """Say whether that worked. A snapshot can't cure a tensor that is newer than itself."""
@@ -158,9 +178,7 @@ class Responder:
             if decision.outcome == "rolled_back":
                 factor.value *= self.options.rollback_lr_factor
         self.history.rewind(decision.restore)
-        for optimizer in self.run.optimizers:
-            for parameter in parameters_of(optimizer):
-                parameter.grad = None
+        self.undo.gradients.clear_after_rollback()
         return self.find_poison(rates=False) is None
 
 

@@ -6,14 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_nanguard._compat.torch import local_shard, sparse_values
+from lightning_nanguard._compat.torch import is_symbolic_zero, local_shard, sparse_values
 
 Kind = Literal["NaN", "Inf", "-Inf"]
 
 
+def holds_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or is_lazy(tensor) or is_symbolic_zero(tensor))
+
+
 def can_be_nonfinite(tensor: Tensor) -> bool:
     dtype = tensor.dtype
-    return (dtype.is_floating_point or dtype.is_complex) and not tensor.is_meta and not is_lazy(tensor)
+    return (dtype.is_floating_point or dtype.is_complex) and holds_values(tensor)
 
 
 def real_values(tensor: Tensor) -> Tensor:

@@ -47,6 +47,11 @@ def test_sparse_values_share_memory():
     assert tensor.to_dense().sum() == 0
 
 
+def test_symbolic_zeros():
+    zeros = (torch._efficientzerotensor(2), torch.zeros(2))
+    assert list(map(compat.is_symbolic_zero, zeros)) == [True, False]
+
+
 def test_scaler_and_fused_optimizer():
     scaler, weight = torch.amp.GradScaler("cpu", 4.0), nn.Parameter(torch.ones(1))
     assert compat.scale_of(scaler) is None

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from lightning_nanguard import NaNGuard
+from lightning_nanguard import LoopGuard, NaNGuard
 from tests.helpers import Net, assert_identical, fit, make_batches, state_of, without
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
@@ -80,3 +80,19 @@ def test_failure_that_only_compiled_code_shows():
     fit(torch.compile(Miscompiled(), backend="aot_eager"), make_batches(4, [2], "forward"), guard)
     assert (guard.incidents[0].reproduced, guard.incidents[0].culprit) == (False, None)
     assert "only the code from torch.compile" in " ".join(str(guard.incidents[0]).split())
+
+
+def test_loop_guard_inside_a_compiled_function():
+    model = Unlogged()
+    optimizer = torch.optim.SGD(model.parameters())
+    guard = LoopGuard(model, optimizer)
+
+    @torch.compile(backend="aot_eager")
+    def step(batch):
+        optimizer.zero_grad()
+        if guard.backward(model.loss, batch).ok:
+            optimizer.step()
+
+    for batch in make_batches(4, [2], "backward"):
+        step(batch)
+    assert [(incident.batch_idx, incident.culprit.op) for incident in guard.incidents] == [(2, "SqrtBackward0")]

@@ -14,6 +14,7 @@ def _in_torch(*paths: str) -> tuple[str, ...]:
 
 _ENGINE = _in_torch("autograd/graph.py", "autograd/__init__.py")
 _FUNCTION, _CHECKPOINT = _in_torch("autograd/function.py", "utils/checkpoint.py")
+_TRANSFORMS = _in_torch("_functorch/eager_transforms.py")
 _PLUMBING = _in_torch("_dynamo", "_compile", "_ops", "_tensor", "utils", "nn/modules/module.py")
 
 
@@ -23,6 +24,11 @@ def starts_backward(code: CodeType) -> bool:
 
 def applies_custom_function(code: CodeType) -> bool:
     return code.co_filename == _FUNCTION and code.co_name == "apply"
+
+
+def differentiates_function(code: CodeType) -> bool:
+    """Under ``torch.func.grad`` and its kin, a dispatch mode sees unwrapped tensors that need no gradient."""
+    return code.co_filename in _TRANSFORMS
 
 
 def recomputes_forward(code: CodeType) -> bool:

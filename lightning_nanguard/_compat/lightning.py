@@ -1,7 +1,7 @@
 """Private Lightning names. They are the same under both import names."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -104,15 +104,20 @@ def capture_callback_markers(trainer: Trainer) -> Callable[[], None]:
     return rewind
 
 
-def capture_logged(trainer: Trainer) -> Callable[[bool], None]:
-    """``self.log`` updates its running values out of place, so a shallow copy of each is a snapshot."""
+def capture_logged(trainer: Trainer, agree: Callable[[Iterable[str]], set[str]] = set) -> Callable[[bool], None]:
+    """``self.log`` updates its running values out of place, so a shallow copy of each is a snapshot.
+
+    Lightning syncs them by position, so the ranks must ``agree`` on which ones to forget.
+    """
     results = trainer.fit_loop.epoch_loop._results
     saved = {key: metric.__dict__.copy() for key, metric in results.items()} if results else {}
 
     def forget(only_nonfinite: bool) -> None:
-        for key, metric in list(results.items()):
-            if only_nonfinite and (not metric.is_tensor or bool(metric.value.isfinite().all())):
-                continue
+        keys = set(results)
+        if only_nonfinite:
+            keys &= agree(key for key in keys if results[key].is_tensor and not results[key].value.isfinite().all())
+        for key in keys:
+            metric = results[key]
             if key in saved:
                 vars(metric).update(saved[key], _computed=None)
             else:

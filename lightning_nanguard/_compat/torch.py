@@ -46,6 +46,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    """Autograd's efficient zeros have no memory, and reading one under a dispatch mode is a segmentation fault."""
+    return tensor._is_zerotensor()
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """Return the stored values without coalescing, which would copy them."""
     return tensor._values() if tensor.is_sparse else tensor.values()
@@ -67,6 +72,21 @@ def local_shard(tensor: Any) -> Tensor:
 
 def is_flattened_by_fsdp(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False)
+
+
+def communication_states(wrapper: nn.Module) -> list[object]:
+    """Return the state objects of a DDP wrapper's communication hooks."""
+    return [state for _, state in getattr(wrapper, "_comm_hooks", ())]
+
+
+def is_joining(wrapper: Any) -> bool:
+    """Say whether a DDP wrapper has been put under ``join``, for uneven inputs."""
+    return wrapper._join_config.enable
+
+
+def is_replicated_in_place(module: nn.Module) -> bool:
+    """Recognise the composable form of DDP, which has no wrapper."""
+    return any(kind.__module__ == "torch.distributed._composable.replicate" for kind in type(module).__mro__)
 
 
 def scale_of(scaler: Any) -> Tensor | None:

@@ -16,6 +16,7 @@ class BadInput:
     path: str
     kind: Kind
     rank: int
+    is_suspect: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -52,8 +52,7 @@ def nonfinite_inputs(micro: MicroBatch, norms: list[float]) -> list[tuple[str, b
 
 def _signs(window: Window, optimizer: Optimizer | None, reading: Reading) -> Iterator[tuple[int, Check, str]]:
     """Yield the micro-batch, check and summary of all that is wrong, in the order in which a step shows it."""
-    owners = [index for index, micro in enumerate(window) for _ in micro.losses]
-    for index, loss in zip(owners, reading.losses, strict=True):
+    for index, loss in zip(window.loss_owners(), reading.losses, strict=True):
         if not math.isfinite(loss):
             yield index, "loss", f"the loss is {kind_of(loss)}"
     if reading.bad_gradients:
@@ -88,9 +87,11 @@ def _first_bad_buffer(window: Window, spoiled: Collection[str]) -> int:
 
 
 def _bad_inputs(window: Window, reading: Reading, usual: Collection[tuple[str, bool]], rank: int) -> Iterator[BadInput]:
+    owned_losses = zip(window.loss_owners(), reading.losses, strict=True)
+    infinite = {index for index, loss in owned_losses if math.isinf(loss)}  # which no NaN can cause
     for index, (micro, norms) in enumerate(zip(window, reading.input_norms, strict=True)):
         tensors = dict(zip(micro.input_paths, micro.inputs, strict=False))
         for path, is_nan in nonfinite_inputs(micro, norms):
             kind = "NaN" if is_nan else nonfinite_kind(tensors[path]) if path in tensors else None
             if kind is not None and (path, is_nan) not in usual:
-                yield BadInput(index, path, kind, rank)
+                yield BadInput(index, path, kind, rank, is_suspect=not (is_nan and index in infinite))

@@ -67,3 +67,7 @@ class Window(list[MicroBatch]):
                 excess -= earlier.size
                 earlier.release("the window's batches take more than 1 GiB, so its first ones were not kept")
         self.append(micro)
+
+    def loss_owners(self) -> list[int]:
+        """Return the micro-batch of each loss, in order."""
+        return [index for index, micro in enumerate(self) for _ in micro.losses]

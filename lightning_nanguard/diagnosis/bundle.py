@@ -159,6 +159,7 @@ def unpacked(bundle: dict[str, Any], model: ModelIndex, step: Step, modules: Seq
             window=window if bundle["ends_window"] else [*window, replace(window[-1])],
             index=len(window) - 1,
             parameters=[model.parameters[name] for name in bundle["optimized"] if name in model.parameters],
+            outsiders=_outsiders(bundle, model),
             usual_inputs={(path, is_nan) for path, is_nan in bundle["usual_inputs"]},
             good_batch=decode(bundle["good_batch"]),
             has_trained=bundle["has_trained"],
@@ -173,6 +174,12 @@ def differences(bundle: dict[str, Any], model: ModelIndex) -> Iterator[str]:
         yield f"it was saved with torch {bundle['libraries']['torch']}, and this is {torch.__version__}"
     if bundle["weights"] is None:
         yield "it holds no weights, since the model was sharded, so the model's own were used"
+    elif _outsiders(bundle, model):
+        yield "the optimizer had tensors outside the model, whose values are not saved"
+
+
+def _outsiders(bundle: dict[str, Any], model: ModelIndex) -> set[str]:
+    return set(bundle["optimized"]) - model.parameters.keys()
 
 
 def _micro_batch(saved: dict[str, Any], decode: Decoder, model: ModelIndex, device: str) -> MicroBatch:

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from lightning_nanguard import batches
 from lightning_nanguard.checks.failure import Poison
 from lightning_nanguard.diagnosis.hints import STATE_HINTS, hint_for
-from lightning_nanguard.diagnosis.origins import Operand, Origin
+from lightning_nanguard.diagnosis.operands import Operand
+from lightning_nanguard.diagnosis.origins import Origin
 from lightning_nanguard.diagnosis.provenance import nonfinite
 from lightning_nanguard.diagnosis.replay import Attempt, Scene
 from lightning_nanguard.diagnosis.rows import Rows, rows_of_input
@@ -22,6 +23,7 @@ from lightning_nanguard.model import ModelIndex
 from lightning_nanguard.tensors import Kind, comparable, describe
 
 Evidence = tuple[str, str]
+_NOT_COMPUTED = {"uninitialized": "left uninitialised", "constant": "filled in as a constant"}
 
 
 def of_attempt(attempt: Attempt, scene: Scene) -> Culprit | None:
@@ -109,7 +111,9 @@ def _groups_of(parameter: Tensor | None, optimizers: Sequence[Optimizer]) -> lis
 
 
 def _epsilon_underflows(parameter: Tensor | None, optimizers: Sequence[Optimizer]) -> bool:
-    epsilons = [group["eps"] for group in _groups_of(parameter, optimizers) if isinstance(group.get("eps"), float)]
+    epsilons = [
+        group["eps"] for group in _groups_of(parameter, optimizers) if isinstance(group.get("eps"), int | float)
+    ]
     return parameter is not None and any(torch.tensor(eps, dtype=parameter.dtype) == 0 for eps in epsilons)
 
 
@@ -139,8 +143,7 @@ def _cell_of(line: Line) -> str:
 
 def _why(origin: Origin) -> str:
     if origin.source != "op":
-        verb = "left uninitialised" if origin.source == "uninitialized" else "brought in from outside the step"
-        return f"{origin.kind} {verb}"
+        return f"{origin.kind} {_NOT_COMPUTED.get(origin.source, 'brought in from outside the step')}"
     operands = ", ".join(map(_operand, origin.operands[:4]))
     where = f" at {list(origin.first_index)} of" if origin.shape else " in"
     result = f"{str(origin.dtype).removeprefix('torch.')}{list(origin.shape)}"

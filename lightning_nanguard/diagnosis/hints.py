@@ -1,12 +1,13 @@
 """A cause and a fix for each kind of birth. The first row that fits wins, so specific rows come first."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from lightning_nanguard.diagnosis.origins import Operand, Origin
+from lightning_nanguard.diagnosis.operands import Operand
+from lightning_nanguard.diagnosis.origins import Origin
+from lightning_nanguard.diagnosis.sites import Site
 
 
 class Birth:
@@ -18,8 +19,11 @@ class Birth:
         self.op = (site.op if site else "").strip("_").removesuffix("_forward")
         self.in_backward = site is not None and site.phase == "backward"
         self.in_custom_backward = site is not None and site.is_custom_backward
-        self.from_mask = origin.parent is not None and origin.parent.is_mask
+        mask = origin.parent if origin.parent is not None and origin.parent.is_mask else None
+        self.from_mask = mask is not None
+        self.from_distribution = bool(mask and mask.site and "torch/distributions" in _library_path(mask.site))
         self.overflowed = origin.kind != "NaN"
+        self.has_huge_operand = any(max(abs(operand.low), abs(operand.high)) > 1e15 for operand in origin.operands)
 
     def forward(self, *ops: str) -> bool:
         return not self.in_backward and self.op in ops
@@ -29,11 +33,19 @@ class Birth:
 
     def operand(self, position: int) -> Operand:
         operands = self.origin.operands
-        return (
-            operands[position]
-            if 0 <= position < len(operands)
-            else Operand("", None, None, math.nan, math.nan, 0, None)
-        )
+        return operands[position] if 0 <= position < len(operands) else Operand()
+
+    @property
+    def divisor(self) -> float | None:
+        """At the guilty element, if the op divides."""
+        if self.forward("pow"):
+            return self.operand(0).value if (self.operand(1).value or 0) < 0 else None
+        divides = self.op in _DIVISIONS or self.forward("rsqrt")
+        return self.operand(len(self.origin.operands) - 1).value if divides else None
+
+
+def _library_path(site: Site) -> str:
+    return "" if site.library is None else site.library.file.replace("\\", "/")
 
 
 class Hint(NamedTuple):
@@ -42,11 +54,12 @@ class Hint(NamedTuple):
     text: str
 
 
-_LOGS = ("log", "log2", "log10", "log1p", "xlogy", "logit")
+_LOGS = ("log", "log2", "log10", "log1p", "xlogy")
 _ROOTS = ("sqrt", "rsqrt", "pow")
 _SPREADS = ("std", "var", "std_mean", "var_mean")
 _NORMS = ("linalg_vector_norm", "norm", "cdist", "pdist", "euclidean_dist", "hypot", "atan2", "angle", "abs")
-_BOUNDED = ("acos", "asin", "acosh", "atanh", "erfinv")
+_BOUNDED = ("acos", "asin", "acosh", "atanh", "erfinv", "logit", "special_ndtri")
+_SOLVERS = ("solve", "inv", "slogdet", "linalg_det", "linalg_qr", "linalg_lu", "cholesky")
 _DIVISIONS = ("div", "reciprocal", "remainder", "fmod")
 
 HINTS = (
@@ -56,10 +69,22 @@ HINTS = (
         "This memory is read before all of it is written, and may hold anything. Allocate it with torch.zeros.",
     ),
     Hint(
+        "nan_filled_in",
+        lambda b: b.origin.source == "constant" and b.op in ("scalar_tensor", "masked_fill", "fill", "full"),
+        "This call fills in NaN. If that is your placeholder, use a finite one. If not, it marks an argument outside "
+        "the function's domain, as logdet does for a negative determinant, where slogdet works.",
+    ),
+    Hint(
         "nan_from_outside",
         lambda b: b.origin.source in ("constant", "external"),
         "The value was already non-finite when it reached torch: a constant, a NumPy result or a tensor kept from "
         "before the step. Fix it at its source, or replace it with torch.nan_to_num before it is used.",
+    ),
+    Hint(
+        "outside_support",
+        lambda b: b.from_distribution,
+        "A distribution gives this value a probability of 0, so its log-probability or divergence is infinite. Keep "
+        "the values inside its support, and its probabilities above 0.",
     ),
     Hint(
         "fully_masked_row",
@@ -91,8 +116,8 @@ HINTS = (
     Hint(
         "custom_backward",
         lambda b: b.in_custom_backward,
-        "This hand-written backward fails on values that its forward pass handles. Write it with stable ops such as "
-        "sigmoid, softplus and tanh, or let autograd derive it.",
+        "This hand-written backward or hook fails on values that the forward pass handles. Clamp its divisors away "
+        "from 0, write it with stable ops such as sigmoid and softplus, or let autograd derive it.",
     ),
     Hint(
         "log_of_probability",
@@ -114,6 +139,11 @@ HINTS = (
         "root_of_negative",
         lambda b: b.forward(*_ROOTS) and (b.operand(0).value or 0) < 0 and not b.overflowed,
         "A root or fractional power of a negative number is NaN. Use clamp(min=1e-12) before it.",
+    ),
+    Hint(
+        "learned_exponent",
+        lambda b: b.backward("pow") and b.origin.op == "log",
+        "The gradient for an exponent takes the log of the base, which must be positive. Use clamp(min=1e-12) on it.",
     ),
     Hint(
         "slope_at_zero",
@@ -140,13 +170,24 @@ HINTS = (
     ),
     Hint(
         "division_by_zero",
-        lambda b: (b.op in _DIVISIONS or b.forward("rsqrt")) and b.operand(len(b.origin.operands) - 1).value == 0,
+        lambda b: b.divisor == 0,
         "The divisor is 0. Use clamp(min=eps) on it, with an eps that its dtype can hold, or leave such rows out.",
     ),
     Hint(
         "tiny_divisor",
         lambda b: b.op in _DIVISIONS,
-        "The divisor is tiny, and the gradient divides by it twice. Clamp it away from 0, or work with logs.",
+        "The divisor is so small that the quotient overflows, or its gradient, which divides twice. Clamp it away "
+        "from 0, or work with logs.",
+    ),
+    Hint(
+        "weight_without_direction",
+        lambda b: "weight_norm" in b.op,
+        "Weight normalisation divides by the weight's norm, which is 0. Start from small random values, not zeros.",
+    ),
+    Hint(
+        "singular_matrix",
+        lambda b: any(name in b.op for name in _SOLVERS),
+        "The matrix is singular, or nearly so. Add a small multiple of the identity to it, or use torch.linalg.pinv.",
     ),
     Hint(
         "spread_of_one",
@@ -178,8 +219,13 @@ HINTS = (
         "its operands down first.",
     ),
     Hint(
+        "power_overflows",
+        lambda b: b.forward("pow", "prod", "cumprod") and b.overflowed and not b.has_huge_operand,
+        "This power or product grows beyond what its dtype can hold. Work with its logarithm, or clamp its operands.",
+    ),
+    Hint(
         "overflow",
-        lambda b: any(max(abs(operand.low), abs(operand.high)) > 1e15 for operand in b.origin.operands),
+        lambda b: b.has_huge_operand,
         "The operands were already huge, and the result overflowed. Normalise the inputs, or bound the values that "
         "grow, with a normalisation layer or tanh for example.",
     ),
@@ -200,8 +246,8 @@ STATE_HINTS = {
     "moment would become Inf. Normalise or clamp the inputs of this layer.",
     "learning_rate": "The schedule gave a non-finite rate, often by dividing by a phase of 0 steps. Make every phase "
     "at least one step long.",
-    "epsilon": "The optimizer's eps rounds to 0 in float16, so the update divides by 0. Use mixed precision or "
-    "bfloat16, or an eps of at least 1e-4.",
+    "epsilon": "The optimizer's eps is 0, or rounds to 0 in the weights' dtype, so the update divides by 0. Use an eps "
+    "of at least 1e-8; float16 weights need 1e-4, or mixed precision instead.",
     "moment": "The optimizer's running average of the gradient or its square overflowed. Clip the gradients, or keep "
     "the weights in float32.",
     "update": "The gradients were finite, so the value came from the update or from code that writes to this tensor "

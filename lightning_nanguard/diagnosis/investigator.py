@@ -50,7 +50,7 @@ class Investigator:
 
     def diagnose(self, scene: Scene, failure: Failure) -> Diagnosis:
         """Return the same diagnosis on every rank."""
-        suspects = [found for found in failure.inputs if found.index == failure.index]
+        suspects = [found for found in failure.inputs if found.index == failure.index and found.is_suspect]
         # A first -inf may be a padding mask, and before the first good batch anything may be deliberate.
         certain = [found for found in suspects if found.kind != "-Inf" and scene.has_trained]
         symptom = (failure.check, failure.summary, hash(failure.parameters) if scene.ranks.size == 1 else 0)

@@ -8,24 +8,13 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard.diagnosis.dispatch import storage_of
+from lightning_nanguard.diagnosis.operands import Operand
 from lightning_nanguard.diagnosis.sites import Site
 from lightning_nanguard.tensors import Kind
 
 Source = Literal["op", "constant", "external", "uninitialized", "remote", "input", "parameter", "buffer"]
 Label = int | Tensor
 """The number of one origin for a whole tensor, or one for each element. Only non-finite elements' labels count."""
-
-
-@dataclass(frozen=True)
-class Operand:
-    description: str
-    dtype: torch.dtype | None
-    value: float | None
-    """At the guilty element, if the op works element by element."""
-    low: float
-    high: float
-    count: int
-    made_by: str | None
 
 
 @dataclass(eq=False)
@@ -59,6 +48,7 @@ class Origin:
         return (self.source, self.op, self.tensor, self.site and self.site.key)
 
     def locate(self, bad: Tensor, dtype: torch.dtype) -> None:
+        bad = bad.any(-1) if dtype.is_complex else bad  # the real and imaginary parts
         self.dtype, self.shape = dtype, tuple(bad.shape)
         first = bad.reshape(-1).to(torch.uint8).argmax().cpu()
         self.first_index = tuple(int(index) for index in torch.unravel_index(first, bad.shape)) if bad.dim() else ()

@@ -1,9 +1,10 @@
 """Running a recorded step again, and seeing how it fails."""
 
 import math
+import re
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,14 @@ from lightning_nanguard.run import Backward, Step
 from lightning_nanguard.tensors import can_be_nonfinite, nonfinite_kind
 
 _INFINITIES = ("Inf", "-Inf")
+_COMPLAINT = re.compile(
+    r"\b(nans?|infs?|finite)\b|satisfy the constraint|within the support|between 0 and 1|positive.definite", re.I
+)
+
+
+def complains_of_values(error: Exception) -> bool:
+    """Say whether an error may come from a check that refuses NaN, as in ``torch.distributions``."""
+    return isinstance(error, ValueError | RuntimeError | AssertionError) and bool(_COMPLAINT.search(str(error)))
 
 
 @dataclass(kw_only=True)
@@ -39,6 +48,8 @@ class Scene:
     window: Sequence[MicroBatch]
     parameters: Sequence[Tensor]
     """Those whose gradients count."""
+    outsiders: Collection[str] = ()
+    """The names of others that count, which are no part of the model and can be found only in the graph."""
     index: int = 0
     """The micro-batch under suspicion."""
     rewind: Callable[[], None] = do_nothing
@@ -67,6 +78,8 @@ class Attempt:
     has_gradients: bool = False
     has_loss: bool = False
     error: Exception | None = None
+    was_refused: bool = False
+    """The step raised on a non-finite value before there was a loss."""
 
     @property
     def key(self) -> tuple[Any, ...] | None:
@@ -130,8 +143,13 @@ def _replay(scene: Scene, variation: Variation, lockstep: Lockstep, result: Atte
         if variation.other_draws:
             micro.rng.diverge()
         judge = _Judge(scene, mode, result, stack)
-        with suppress(_LossIsBad):
+        try:
             _run_step(scene, micro, batch, mode, judge.backward)
+        except _LossIsBad:
+            pass
+        except Exception as error:
+            if not judge.explains(error):
+                raise
         judge.finish(buffers)
 
 
@@ -162,6 +180,7 @@ class _Judge:
     def __init__(self, scene: Scene, mode: ReplayMode, result: Attempt, stack: ExitStack) -> None:
         self.scene, self.mode, self.result, self.stack = scene, mode, result, stack
         self.tracer = mode if isinstance(mode, Tracer) else None
+        self.parameters = list(scene.parameters)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         with without_dispatch_modes():
@@ -174,17 +193,29 @@ class _Judge:
         if loss.requires_grad:
             self.result.has_loss = True
             if not self.scene.model.is_sharded:
-                known = {*self.scene.model.parameter_names, *map(id, self.scene.parameters)}
-                self.stack.enter_context(other_leaves_preserved(loss, known))
+                known = {*self.scene.model.parameter_names, *map(id, self.parameters)}
+                others = self.stack.enter_context(other_leaves_preserved(loss, known))
+                self.parameters += [leaf for leaf in others if self.scene.model.name_of(leaf) in self.scene.outsiders]
             self.scene.backward(loss, *args, **kwargs)
+
+    def explains(self, error: Exception) -> bool:
+        """Blame what the step was looking at when it raised, if that is a fault."""
+        if self.tracer is None or self.result.check is not None or not complains_of_values(error):
+            return False
+        refused = [tensor for tensor in self.tracer.last_read if nonfinite_kind(tensor)]
+        if all(origin.is_mask for tensor in refused for origin in self.tracer.origins_of(tensor)):
+            return False
+        self._blame("loss", f"a check that raised {type(error).__name__}", refused)
+        self.result.was_refused = True
+        return True
 
     def finish(self, buffers: SavedBuffers) -> None:
         self.result.has_allocated = self.mode.has_allocated
         if self.result.check is not None:
             return
-        self.result.has_gradients = any(parameter.grad is not None for parameter in self.scene.parameters)
+        self.result.has_gradients = any(parameter.grad is not None for parameter in self.parameters)
         name_of = self.scene.model.name_of
-        gradients = {name_of(p): p.grad for p in self.scene.parameters if p.grad is not None}
+        gradients = {name_of(p): p.grad for p in self.parameters if p.grad is not None}
         norms = dict(zip(gradients, *read(Norms(list(gradients.values()))), strict=True))
         suspects = [name for name, norm in norms.items() if not math.isfinite(norm)]
         if bad := [name for name in suspects if nonfinite_kind(gradients[name])]:
@@ -194,7 +225,7 @@ class _Judge:
             self._blame("buffer", spoiled[0], [self.scene.model.buffers()[name] for name in spoiled])
         elif norms:
             norms |= {name: exact_norm(gradients[name]) for name in suspects}
-            owners = [p for p in self.scene.parameters if p.grad is not None]
+            owners = [p for p in self.parameters if p.grad is not None]
             if overflows(math.hypot(*norms.values()), owners, list(norms.values())):
                 self.result.check = "grad_norm"
                 self.result.largest = max((norm, name) for name, norm in norms.items())

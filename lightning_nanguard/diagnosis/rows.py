@@ -90,8 +90,13 @@ class RowSearch:
         if other_draws.key == self.failure.key and self._rows_at(other_draws.origin) == rows:
             leaves = self.layout.leaves(self.batch)
             is_all_replaced = all(path in self.layout.dims for path, leaf in leaves.items() if hasattr(leaf, "shape"))
-            if is_all_replaced and (self._has_healthy_rows or rows in (self.everything, frozenset())):
+            if not is_all_replaced:
+                return Rows()
+            follows_data = self._has_healthy_rows and rows != self._rows_at(self._seen[frozenset()].origin)
+            if follows_data or rows in (self.everything, frozenset()):
                 return Rows(None, "every row fails, so the model is at fault and not the data")
+            if self._has_healthy_rows:
+                return Rows(None, "none; healthy rows fail alike, so look at the model and at data from elsewhere")
             return Rows()
         is_by_row = origin is not None and origin.root.shape[:1] == (self.layout.size,) and rows < self.everything
         if is_by_row and rows == self._rows_at(self._seen[frozenset()].origin):

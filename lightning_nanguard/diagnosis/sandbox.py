@@ -37,6 +37,7 @@ def sandbox(model: ModelIndex, parameters: Sequence[Tensor]) -> Iterator[None]:
     global _depth
     parameters = list({id(p): p for p in (*model.parameters.values(), *parameters) if p.is_leaf}.values())
     with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
         stack.callback(RandomState.capture(model.device, model.generators).restore)
         stack.callback(torch.clear_autocast_cache)
         stack.callback(_restore_gradients, [(p, p.grad, p.requires_grad) for p in parameters])
@@ -79,8 +80,11 @@ def model_preserved(model: ModelIndex) -> Iterator[None]:
 
 
 @contextmanager
-def other_leaves_preserved(loss: Tensor, known: Collection[int]) -> Iterator[None]:
-    """Keep ``.grad`` unset on tensors outside the model that the loss depends on, such as a criterion's weights."""
+def other_leaves_preserved(loss: Tensor, known: Collection[int]) -> Iterator[list[Tensor]]:
+    """Yield the tensors outside the model that the loss depends on, such as a criterion's weights.
+
+    Those without a gradient have none afterwards.
+    """
     seen, waiting, leaves = set(), [loss.grad_fn], []
     while waiting:
         node = waiting.pop()
@@ -88,13 +92,14 @@ def other_leaves_preserved(loss: Tensor, known: Collection[int]) -> Iterator[Non
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
             leaf = getattr(node, "variable", None)
-            if leaf is not None and id(leaf) not in known and leaf.grad is None:
+            if leaf is not None and id(leaf) not in known:
                 leaves.append(leaf)
     del seen, node, loss  # they hold the graph
+    untouched = [leaf for leaf in leaves if leaf.grad is None]
     try:
-        yield
+        yield leaves
     finally:
-        for leaf in leaves:
+        for leaf in untouched:
             leaf.grad = None
 
 

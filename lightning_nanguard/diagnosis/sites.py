@@ -21,6 +21,7 @@ import torch
 from lightning_nanguard._compat.frames import (
     TORCH_FOLDER,
     applies_custom_function,
+    differentiates_function,
     is_plumbing,
     recomputes_forward,
     starts_backward,
@@ -87,7 +88,7 @@ class SiteFinder:
         applies = [i for i, frame in enumerate(frames) if applies_custom_function(frame.f_code)]
         if applies and not torch.is_grad_enabled():
             frames = frames[applies[0] :]
-        elif not makes_node:
+        elif not makes_node and not any(differentiates_function(frame.f_code) for frame in frames):
             return
         self._numbers.append(number - 1)
         self._node_sites.append(self._site(frames, op, tick))

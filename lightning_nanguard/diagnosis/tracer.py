@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
 
@@ -11,12 +10,13 @@ from torch import Tensor
 
 from lightning_nanguard._compat.torch import running_node, tree_map
 from lightning_nanguard.checks.state import kind_of
-from lightning_nanguard.diagnosis.dispatch import Lockstep, OpInfo, ReplayMode, storage_of, tensors_of
-from lightning_nanguard.diagnosis.origins import Label, Operand, Origin, Origins, Source
+from lightning_nanguard.diagnosis.dispatch import Lockstep, OpInfo, ReplayMode, tensors_of
+from lightning_nanguard.diagnosis.operands import operands_of
+from lightning_nanguard.diagnosis.origins import Label, Origin, Origins, Source
 from lightning_nanguard.diagnosis.provenance import Attribution, Taint, nonfinite, outputs_of
 from lightning_nanguard.diagnosis.sites import SiteFinder
 from lightning_nanguard.rng import RandomState
-from lightning_nanguard.tensors import Kind, can_be_nonfinite, comparable, describe, nonfinite_kind, real_values
+from lightning_nanguard.tensors import Kind, can_be_nonfinite, comparable, nonfinite_kind, real_values
 
 _NOT_VALUES = ("p", "ord", "norm_type")  # an infinite one chooses a norm
 
@@ -29,6 +29,8 @@ class Tracer(ReplayMode):
         self.is_tracing = True
         self.tick = 0
         self.on_tick: Callable[[Tracer], None] | None = None
+        self.last_read: list[Tensor] = []
+        """The float operands of the latest op that had any."""
         self._received: Origin | None = None
         """After a collective, what unlabelled values descend from: back ends work in buffers of their own."""
         self._escaped: dict[str, int] = {}
@@ -65,6 +67,7 @@ class Tracer(ReplayMode):
         if info.is_collective:
             return self._run_collective(op, info, args, kwargs)
 
+        self.last_read = list(filter(can_be_nonfinite, tensors_of(args))) or self.last_read
         before = {id(tensor): tensor.clone() for tensor in written if can_be_nonfinite(tensor)}
         again = self._repeatable(op, args, kwargs) if info.is_random else op
         result = super().run(op, info, args, kwargs, written)
@@ -177,8 +180,9 @@ class Tracer(ReplayMode):
         origin = self.origins.add(new)
         if origin is new and origin.root is origin:
             origin.locate(part, output.dtype)
-            origin.operands = tuple(self._operands(call, origin))
-        elif origin.root is origin and origin.shape == part.shape:  # another turn of a loop, perhaps other rows
+            index = origin.first_index if call.info.is_pointwise else None
+            origin.operands = tuple(operands_of(call.args, index, self.made_by))
+        elif origin.root is origin and origin.shape == output.shape:  # another turn of a loop, perhaps other rows
             new.locate(part, output.dtype)
             origin.bad_along = [tuple(sorted({*a, *b})) for a, b in zip(origin.bad_along, new.bad_along, strict=True)]
         return origin
@@ -189,22 +193,6 @@ class Tracer(ReplayMode):
         if output.numel() == 1 and any(isinstance(operand, Tensor) and operand.numel() > 1 for operand in operands):
             return True
         return running_node() is not None and self.sites.current(call.info.name, self.tick).phase == "backward"
-
-    def _operands(self, call: Attribution, origin: Origin) -> Iterator[Operand]:
-        for value in call.args:
-            if isinstance(value, int | float) and not isinstance(value, bool) and call.info.is_pointwise:
-                yield Operand(repr(value), None, value, value, value, 1, None)
-            elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_complex():
-                values = value.detach() if value.is_floating_point() and value.element_size() > 1 else value.float()
-                low, high = (bound.item() for bound in values.aminmax()) if value.numel() else (math.nan, math.nan)
-                storage = storage_of(value)
-                made_by = None if storage is None else self.made_by.get(storage)
-                operand = Operand(describe(value), value.dtype, None, low, high, value.numel(), made_by)
-                if call.info.is_pointwise and value.dim() <= len(origin.shape):
-                    index = origin.first_index[len(origin.shape) - value.dim() :]
-                    index = tuple(i if size > 1 else 0 for i, size in zip(index, value.shape, strict=True))
-                    operand = replace(operand, value=values[index].item())
-                yield operand
 
 
 def _by_kind(values: Tensor, elements: Tensor) -> Iterator[tuple[Kind, Tensor]]:

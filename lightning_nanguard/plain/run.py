@@ -1,11 +1,15 @@
 """A plain loop, as the engine sees it."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_nanguard._compat.lightning import unwrap_fabric_optimizer
+from lightning_nanguard._compat.torch import is_joining, is_replicated_in_place
 from lightning_nanguard.model import ModelIndex, ModelLike
 from lightning_nanguard.ranks import Ranks
 from lightning_nanguard.run import Position, Run, Step
@@ -24,6 +28,7 @@ class LoopRun(Run):
             raise ValueError("Pass `fabric` or `scaler`, not both: Fabric has a scaler of its own.")
         scaler = scaler if fabric is None else getattr(fabric.strategy.precision, "scaler", None)
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._wrapper = next(self.model.data_parallel_wrappers(), None)
         self.ranks = self._connect(fabric)
         self.step: Step | None = None
         self.updates = self.batches = 0
@@ -32,12 +37,29 @@ class LoopRun(Run):
     def _connect(self, fabric: Any) -> Ranks:
         if fabric is not None and any(name in type(fabric.strategy).__name__ for name in ("DeepSpeed", "XLA")):
             raise ValueError(f"LoopGuard can't protect a run under {type(fabric.strategy).__name__}.")
-        wrapper = next(self.model.data_parallel_wrappers(), None)
-        if wrapper is not None:
-            return Ranks.connect(self.model.device, wrapper.process_group)
+        if self._wrapper is not None:
+            return Ranks.connect(self.model.device, self._wrapper.process_group)
+        if dist.is_available() and dist.is_initialized():
+            self._refuse_unseen_ddp()
         # A process group alone proves nothing: each rank may be training a model of its own.
         is_shared = self.model.is_sharded or (fabric is not None and fabric.world_size > 1)
         return Ranks.connect(self.model.device) if is_shared else Ranks()
+
+    def _refuse_unseen_ddp(self) -> None:
+        """Each rank would judge and replay by itself, and the first bad step would hang them all."""
+        if any(map(is_replicated_in_place, self.model.modules)):
+            raise ValueError("LoopGuard can't protect a model under `replicate`. Wrap it in DistributedDataParallel.")
+        gc.collect()  # a module doesn't know its wrapper, so look among the live objects
+        wrappers = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
+        if any(id(parameter) in self.model.parameter_names for w in wrappers for parameter in w.parameters()):
+            raise ValueError("This model is wrapped in DistributedDataParallel. Pass that wrapper to LoopGuard.")
+
+    def refuse_uneven_inputs(self) -> None:
+        if self._wrapper is not None and is_joining(self._wrapper):
+            raise ValueError(
+                "LoopGuard can't run under DDP's `join`, since all ranks judge each step together. Give them the same "
+                "number of batches, as DistributedSampler does."
+            )
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:

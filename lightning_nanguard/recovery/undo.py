@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from lightning_nanguard._compat.torch import scale_of, tree_leaves
 from lightning_nanguard._compat.torchmetrics import MetricState
 from lightning_nanguard.checks.buffers import SavedBuffers
-from lightning_nanguard.model import parameters_of
+from lightning_nanguard.recovery.gradients import Gradients
 from lightning_nanguard.run import Run
 from lightning_nanguard.tensors import nonfinite_kind
 
@@ -20,6 +20,7 @@ class UndoPoint:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.buffers = SavedBuffers(run.model)
+        self.gradients = Gradients(run)
         self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
         self._metrics: list[MetricState] = []
         self._paused: list[MetricState] | None = None
@@ -52,8 +53,7 @@ class UndoPoint:
         if take_back is not None:
             take_back()
         self.restore()
-        for parameter in parameters_of(optimizer):
-            parameter.grad = None
+        self.gradients.clear(optimizer)
         scaler = self.run.scaler
         if scaler is not None and scale_of(scaler) is not None:
             scaler.update(scaler.get_scale())  # forgets this step, and keeps the scale
@@ -77,8 +77,10 @@ class UndoPoint:
             state.restore()
 
     def restore_metrics(self, only_nonfinite: bool = False) -> None:
-        for state in self._metrics:
-            if not only_nonfinite or state.holds_nan():
+        spoiled = (i for i, state in enumerate(self._metrics) if state.holds_nan())
+        chosen = self.run.ranks.union(spoiled) if only_nonfinite else None
+        for i, state in enumerate(self._metrics):
+            if chosen is None or i in chosen:
                 state.restore()
         if self._forget_logged is not None:
             self._forget_logged(only_nonfinite)

@@ -8,6 +8,15 @@ from lightning_nanguard.recovery.policy import Decision, Fault
 from lightning_nanguard.reporting.text import count
 
 STILL_POISONED = "The state is non-finite even after the rollback. Do not keep this model; resume from a checkpoint."
+REFUSED = "the step raised an error on a non-finite value"
+AFTER_REFUSAL = (
+    ("Action", "None. An error in your step passes through unchanged."),
+    (
+        "Next",
+        "To have such steps dropped instead, let the value reach the loss: pass validate_args=False to "
+        "distributions, and use binary_cross_entropy_with_logits or cholesky_ex.",
+    ),
+)
 
 
 def why_no_replay(options: Options) -> str:

@@ -115,7 +115,11 @@ class Driver:
         if self._closure_calls:  # the optimizer evaluates the same batch again
             del self.engine.window[-1:]
         self.engine.begin(args[0], self.run.position)
-        return original(*args, **kwargs)
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            self.engine.explain(error)
+            raise
 
     def on_loss(self, loss: Tensor) -> None:
         self.engine.record_loss(loss)

@@ -51,6 +51,9 @@ class ManualDriver(Driver):
         self._micro = self.engine.window[-1]
         try:
             return original(*args, **kwargs)
+        except Exception as error:
+            self.engine.explain(error)
+            raise
         finally:
             self._micro, self._is_in_step = None, False
             self._rewind_schedulers()

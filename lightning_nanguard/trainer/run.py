@@ -73,7 +73,7 @@ class TrainerRun(Run):
         return TrainingStep(self.trainer, self.training_step, self.model, self.takes_batch_idx, self.steps_in_batch)
 
     def capture_logged(self) -> Callable[[bool], None]:
-        return compat.capture_logged(self.trainer)
+        return compat.capture_logged(self.trainer, self.ranks.union)
 
     def capture_progress(self) -> Callable[[], None]:
         step, raw_steps = self.trainer.global_step, self.raw_steps

@@ -18,6 +18,8 @@ from lightning_nanguard.model import ModelIndex, parameters_of, with_inner_optim
 from lightning_nanguard.patches import do_nothing, patched
 from lightning_nanguard.run import Backward, Position
 
+_PROGRESS = ("num_training_batches", "estimated_stepping_batches", "is_last_batch")
+
 
 class _ReachedBadStep(BaseException):
     pass
@@ -87,6 +89,7 @@ class TrainingStep:
             "earlier_steps": self.earlier_steps,
             "untoggled": {self.model.name_of(parameter): flag for parameter, flag in self.untoggled.items()},
             "optimizers": [list(map(self.model.name_of, parameters_of(optimizer))) for optimizer in trainer.optimizers],
+            "progress": {name: getattr(trainer, name) for name in _PROGRESS},
             "schedulers": len(trainer.lr_scheduler_configs),
             "trainer": {
                 name: getattr(trainer, name) for name in ("accumulate_grad_batches", "max_epochs", "max_steps")
@@ -106,8 +109,12 @@ def without_a_fit(model: ModelIndex, settings: dict[str, Any], position: Positio
     module: Any = model.user_module
     package = lightning_package_of(module)
     precision = Precision(settings["autocast"], settings["default_dtype"])
+    # These are properties that would need the data, so a subclass shadows them.
+    stand_in = type(
+        "Trainer", (package.Trainer,), {k: v for k, v in settings.get("progress", {}).items() if k in _PROGRESS}
+    )
     with _quietly():
-        trainer = package.Trainer(accelerator="cpu", devices=1, barebones=True, **settings["trainer"])
+        trainer = stand_in(accelerator="cpu", devices=1, barebones=True, **settings["trainer"])
     groups = [
         [model.parameters[name] for name in names if name in model.parameters] for names in settings["optimizers"]
     ]

@@ -258,3 +258,41 @@ def test_command_in_the_report_can_be_pasted(script, tmp_path):
     pasted = subprocess.run(command, shell=True, cwd=folder, env=environment, capture_output=True, text=True)
     assert pasted.returncode == 1, pasted.stderr
     assert "confirmed by replay" in pasted.stdout
+
+
+def test_replay_checks_the_optimizers_tensors_outside_the_model():
+    model, temperature = torch.nn.Linear(1, 1), torch.ones((), requires_grad=True)
+    guard = LoopGuard(model, torch.optim.SGD([*model.parameters(), temperature]))
+
+    def loss_fn(batch):
+        return model(batch).sum() + (temperature * batch).sqrt().sum()
+
+    incident = replay(guard.backward(loss_fn, torch.zeros(1)).incident.bundle, model, loss_fn)
+    assert incident.culprit.op == "SqrtBackward0"
+    assert "outside the model" in dict(incident.notes)["Note"]
+    assert temperature.grad is None
+
+
+class Ramping(Net):
+    def training_step(self, batch, batch_idx):
+        has_begun = (self.trainer.num_training_batches, self.trainer.estimated_stepping_batches) == (6, 6)
+        return self.loss(batch) if has_begun else None
+
+
+def test_replay_sees_the_length_of_the_run():
+    assert replay(bundle_of(Ramping()).bundle, Ramping()).culprit.op == "SqrtBackward0"
+
+
+def test_replay_without_a_loss_says_so(caplog):
+    assert replay(bundle_of(Net()).bundle, Net(), lambda batch: None) is None
+    assert "gave no loss" in caplog.text
+
+
+class Broken(Net):
+    def forward(self, batch):
+        return batch["missing"]
+
+
+def test_command_says_where_the_users_code_raised(capsys):
+    assert main(["replay", bundle_of(Net()).bundle, "--model", f"{__name__}:Broken"]) == 2
+    assert f"KeyError at {__file__}:{Broken.forward.__code__.co_firstlineno + 1}:" in capsys.readouterr().err

@@ -48,6 +48,22 @@ def masked(w):
     return w.masked_fill(EYE, -INF)
 
 
+def half_normal(w, value):
+    return torch.distributions.HalfNormal(w, validate_args=False).log_prob(torch.tensor(value))
+
+
+def weight_norm(w, direction):
+    return torch._weight_norm(direction, w[:, :1].contiguous(), 0)
+
+
+def inverse(matrix):
+    return torch.linalg.inv_ex(matrix).inverse
+
+
+def negative_determinant(w):
+    return torch.diag(w[0] * torch.tensor([-1, 1, 1, 1]))
+
+
 def eigenvectors(matrix):
     return torch.linalg.eigh(matrix).eigenvectors * torch.arange(16.0).view(4, 4)
 
@@ -55,6 +71,12 @@ def eigenvectors(matrix):
 CURES = {
     "uninitialized": (lambda w: half_filled(w, torch.empty), lambda w: half_filled(w, torch.zeros)),
     "nan_from_outside": (lambda w: w * torch.tensor(OUTSIDE), lambda w: w * torch.tensor(OUTSIDE).nan_to_num()),
+    "nan_filled_in": (lambda w: negative_determinant(w).logdet(), lambda w: negative_determinant(w).slogdet()[1]),
+    "outside_support": (lambda w: half_normal(w, -1.0), lambda w: half_normal(w, 1.0)),
+    "learned_exponent": (lambda w: (-w) ** (zeros(w) + 2), lambda w: (-w).clamp(min=1e-12) ** (zeros(w) + 2)),
+    "weight_without_direction": (lambda w: weight_norm(w, zeros(w)), lambda w: weight_norm(w, 0.01 * w)),
+    "singular_matrix": (lambda w: inverse(zeros(w)), lambda w: inverse(zeros(w) + 1e-3 * EYE)),
+    "power_overflows": (lambda w: 10 ** (50 * w), lambda w: 10 ** (50 * w).clamp(max=20)),
     "fully_masked_row": (
         lambda w: w.masked_fill(ALL, -INF).softmax(1),
         lambda w: w.masked_fill(ALL, torch.finfo(w.dtype).min).softmax(1).masked_fill(ALL, 0),
@@ -112,6 +134,24 @@ def test_suggested_fix_cures_the_failure(hint):
     broken, fixed = CURES[hint.name]
     assert examine(broken).culprit.hint.startswith(hint.text)
     assert examine(fixed) is None
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "why"),
+    [
+        (lambda w: zeros(w).pow(-0.5), "division_by_zero", "pow(0, -0.5) gave Inf at [0, 0] of float32[4, 4]"),
+        (lambda w: (zeros(w) + 1.5).logit(), "edge_of_domain", "logit(1.5) gave NaN at [0, 0] of float32[4, 4]"),
+        (
+            lambda w: ((zeros(w) + 2j) / (w * ~EYE.flip(0) * 1j)).imag,
+            "division_by_zero",
+            "at [0, 3] of complex64[4, 4]",
+        ),
+    ],
+)
+def test_hint_fits_the_values(function, name, why):
+    culprit = examine(function).culprit
+    assert culprit.hint.startswith(next(hint.text for hint in HINTS if hint.name == name))
+    assert dict(culprit.evidence)["Why"].endswith(why)
 
 
 def test_unfamiliar_failure_gets_the_honest_fallback():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_nanguard import diagnose
+from lightning_nanguard import LoopGuard, diagnose
 from tests.helpers import INF, NAN, Net, make_batches
 
 # Each keeps rows apart, and passes on any non-finite value that it is given.
@@ -154,6 +154,22 @@ def under_vmap(w):
     return torch.vmap(lambda row: (row - 1.5).log())(w).sum()  # here
 
 
+def under_functional_gradients(w):
+    def energy(row):
+        return (row - row.detach()).square().sum().sqrt()  # here
+
+    return (torch.vmap(torch.func.grad(energy))(w.tanh()) * w).sum()
+
+
+def beside_a_second_derivative_of_zero(w):
+    (slope,) = torch.autograd.grad(w.abs().sum(), w, create_graph=True)
+    return (slope * (w - w.detach()).sqrt()).sum()  # here
+
+
+def under_forward_mode(w):
+    return torch.func.jvp(lambda x: (x @ w - 9).log(), (w,), (torch.ones(4, 4),))[0].sum()  # here
+
+
 @pytest.mark.parametrize(
     ("function", "phase", "op"),
     [
@@ -171,6 +187,9 @@ def under_vmap(w):
         (by_a_cast, "forward", "to_copy"),
         (beside_a_higher_order_op, "forward", "log"),
         (under_vmap, "forward", "log"),
+        (under_functional_gradients, "backward", "SqrtBackward0"),
+        (beside_a_second_derivative_of_zero, "backward", "SqrtBackward0"),
+        (under_forward_mode, "forward", "log"),
     ],
 )
 def test_real_code(function, phase, op):
@@ -234,3 +253,32 @@ def test_parameter_that_began_bad():
     model.head.weight.data[0, 2] = NAN
     culprit = diagnose(model, model.loss, make_batches(1)[0]).culprit
     assert (culprit.phase, culprit.module, culprit.tensor) == ("parameter", "head", "head.weight")
+
+
+def guarded(loss_fn, weight, batches):
+    guard = LoopGuard(weight, torch.optim.SGD([weight]), save_bundles=False)
+    for batch in batches:
+        guard.backward(loss_fn, batch)
+    return guard.incidents[0].culprit
+
+
+def test_model_is_not_blamed_for_a_row_that_the_loss_takes_from_elsewhere():
+    weight, batches = torch.ones(3, requires_grad=True), torch.rand(2, 8, 3) + 1
+    batches[1, 5] = 0
+    current = []
+    culprit = guarded(lambda _: (current[-1].log() * weight).sum(), weight, (current.append(b) or b for b in batches))
+    assert culprit.rows is None
+    assert "data from elsewhere" in dict(culprit.evidence)["Rows"]
+
+
+def test_first_nan_label_is_not_blamed_for_an_infinite_loss():
+    weight, batches = torch.ones(2, requires_grad=True), torch.rand(2, 8, 2) + 1
+    batches[1, 1, 0], batches[1, 5, 1] = NAN, 0
+    culprit = guarded(lambda x: (x[:, 0].nan_to_num() + x[:, 1].log()).sum() * weight.sum(), weight, batches)
+    assert (culprit.op, culprit.rows) == ("log", (5,))
+
+
+def test_diagnose_under_inference_mode():
+    weight = torch.zeros(2, requires_grad=True)
+    with torch.inference_mode():
+        assert diagnose(weight, lambda x: (weight * x).sqrt().sum(), torch.ones(2)).culprit.op == "SqrtBackward0"

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_nanguard import NaNGuard, is_replaying, replay
+from lightning_nanguard import LoopGuard, NaNGuard, is_replaying, replay
 from tests.distributed.launch import on_two_ranks
 from tests.helpers import (
     NAN,
@@ -308,6 +308,75 @@ def rank_loops(rank, use_fabric):
 @pytest.mark.parametrize("use_fabric", [False, True])
 def test_plain_loop_and_fabric(use_fabric):
     on_two_ranks(rank_loops, use_fabric)
+
+
+def rank_refuses_loops_that_would_hang(rank):
+    from torch.distributed._composable import replicate
+
+    def guard_of(model):
+        return LoopGuard(model, torch.optim.SGD(model.parameters()))
+
+    dist.init_process_group("gloo")
+    wrapper = DistributedDataParallel(nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="Pass that wrapper"):
+        guard_of(wrapper.module)
+    with pytest.raises(ValueError, match="replicate"):
+        guard_of(replicate(nn.Linear(1, 1)))
+    own = nn.Linear(1, 1)
+    assert guard_of(own).backward(own, torch.tensor([NAN if rank else 1.0])).ok == (rank == 0)
+    with pytest.raises(ValueError, match="same number of batches"), wrapper.join():
+        guard_of(wrapper).backward(wrapper, torch.ones(1))
+
+
+def test_loops_that_would_hang_are_refused():
+    on_two_ranks(rank_refuses_loops_that_would_hang)
+
+
+class Compressing(L.Callback):
+    """Lightning registers communication hooks only on CUDA."""
+
+    def on_train_start(self, trainer, model):
+        from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+
+        state = PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
+        trainer.strategy.model.register_comm_hook(state, powerSGD_hook)
+
+
+def rank_compresses(rank):
+    guard = NaNGuard()
+    assert is_finite(train("ddp", data(rank, bad=[4] * rank), guard, Compressing()))
+    assert [incident.batch_idx for incident in guard.incidents] == [4]
+
+
+def test_powersgd_does_not_carry_the_nan_on():
+    on_two_ranks(rank_compresses)
+
+
+class LoggingLate(Net):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        losses = {"first": self.loss(batch), "second": 1000 + 0 * self.head.bias.sum()}
+        for optimizer, loss in zip(self.optimizers(), losses.values(), strict=True):
+            optimizer.zero_grad()
+            self.manual_backward(loss)
+            optimizer.step()
+        self.log_dict(losses, on_step=False, on_epoch=True, sync_dist=True, batch_size=8)
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters()) for part in (self.body, self.head)]
+
+
+def rank_logs_a_nan_alone(rank):
+    model = LoggingLate()
+    strategy = DDPStrategy(find_unused_parameters=True)
+    trainer = fit(model, data(rank, bad=[0] * rank, kind="forward"), NaNGuard(), devices=2, strategy=strategy)
+    assert trainer.callback_metrics["first"] < 10
+    assert trainer.callback_metrics["second"] == 1000
+
+
+def test_ranks_forget_the_same_logged_values():
+    on_two_ranks(rank_logs_a_nan_alone)
 
 
 SPAWNING = """

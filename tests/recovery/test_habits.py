@@ -281,3 +281,27 @@ def test_a_replay_that_drops_nothing_leaves_the_metrics_alone(why):
 
     guard = NaNGuard(action="warn" if why == "warn" else "auto")
     assert_identical(run(guard).lightning_module.epoch_metrics, run().lightning_module.epoch_metrics)
+
+
+class KeepingZeros(Net):
+    """Adam goes on stepping a branch whose gradient is kept at 0."""
+
+    def __init__(self):
+        super().__init__()
+        self.early, self.late = nn.Linear(1, 1), nn.Linear(1, 1)
+
+    def forward(self, batch):
+        output = super().forward(batch)
+        return getattr(self, batch["branch"])(output) if "branch" in batch else output
+
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        optimizer.zero_grad(set_to_none=False)
+
+
+@pytest.mark.parametrize(("action", "late", "dropped"), [("skip", 3, [3]), ("rollback", 2, [2, 3])])
+def test_gradients_that_are_kept_at_zero(action, late, dropped):
+    batches = make_batches(6, [3], "backward")
+    batches[1]["branch"], batches[late]["branch"] = "early", "late"
+    guarded = fit(KeepingZeros(), batches, NaNGuard(action=action, snapshot_every=2))
+    plain = fit(KeepingZeros(), without(batches, dropped))
+    assert_identical(state_of(guarded, metrics=False), state_of(plain, metrics=False))
