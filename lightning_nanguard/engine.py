@@ -187,6 +187,7 @@ class Engine:
         """Look for a NaN behind an error from the user's step. With several ranks, the others would not join in."""
         is_alone = self.run.ranks.size == 1 and not self.run.model.is_sharded
         if is_alone and self.window and not isinstance(error, NonFiniteError) and complains_of_values(error):
+            self._is_trusted = False  # for a loop that catches the error and goes on
             with self.reporter.shielded("look for the cause of this error"):
                 self.responder.on_refusal(self._scene(None, len(self.window) - 1), self._last_update is not None)
 
@@ -194,6 +195,8 @@ class Engine:
         """Forget a batch whose own code raised, for a loop that goes on."""
         self.window.pop()
         if not self.window:
+            if self.options.action != "warn" and self.undo.buffers.spoiled():
+                self.undo.restore()
             self.close()
 
     def start_afresh(self) -> None:

@@ -16,10 +16,11 @@ from lightning_nanguard._compat.torch import (
     is_flattened_by_fsdp,
     own_parameters,
 )
-from lightning_nanguard.rng import is_generator
+from lightning_nanguard.rng import generators_in, generators_of
 from lightning_nanguard.tensors import infinities_in
 
 ModelLike = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 class ModelIndex:
@@ -51,12 +52,16 @@ class ModelIndex:
         others = [m for m in self.modules if not type(m).__module__.startswith(("torch.", "lightning.fabric"))]
         self.metrics = [module for module in others if isinstance(module, Metric)]
         self.custom_modules = [module for module in others if not isinstance(module, Metric)]
-        self.generators = [
-            value for module in self.custom_modules for value in vars(module).values() if is_generator(value)
-        ]
         self._tables = [buffers_of(module) for module in self.modules]
         self._owned_tables = list(zip(self.modules, self._tables, strict=True))
-        self._first_parameter = next(iter(self.parameters.values()), None)
+        by_device = {p.device: p for p in reversed(self.parameters.values()) if not p.is_meta}
+        self._main_parameter = min(by_device.values(), key=lambda p: (p.is_cpu, str(p.device)), default=None)
+        devices = set(by_device)
+        # Offloaded weights stay on the CPU between steps.
+        if self.device.type == "cpu" and torch.cuda.is_initialized():
+            devices.add(torch.device("cuda", torch.cuda.current_device()))
+        attributes = (value for m in self.custom_modules for key, value in vars(m).items() if key not in _BOOKKEEPING)
+        self.generators = [*generators_in(attributes), *generators_of(devices - {self.device})]
 
     def _visit(self, module: nn.Module, name: str) -> None:
         if id(module) in self.module_names:
@@ -101,7 +106,7 @@ class ModelIndex:
 
     @property
     def device(self) -> torch.device:
-        return torch.device("cpu") if self._first_parameter is None else self._first_parameter.device
+        return torch.device("cpu") if self._main_parameter is None else self._main_parameter.device
 
     @property
     def is_sharded(self) -> bool:

@@ -174,11 +174,11 @@ class Responder:
             return True
         factor = self.ledger.rate_factor
         with factor.lifted(self.run.optimizers):
-            self.snapshots.restore(decision.restore)
+            snapshot = self.snapshots.restore(decision.restore)
             if decision.outcome == "rolled_back":
                 factor.value *= self.options.rollback_lr_factor
         self.history.rewind(decision.restore)
-        self.undo.gradients.clear_after_rollback()
+        self.undo.gradients.clear_after_rollback(snapshot.with_gradient)
         return self.find_poison(rates=False) is None
 
 

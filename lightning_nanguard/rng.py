@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard._compat.random_state import GlobalGenerators
+
+_SMALL = 16
 
 
 @dataclass(slots=True)
@@ -59,7 +61,32 @@ class RandomState:
             _draw(import_module("numpy.random"))
 
 
-def is_generator(value: object) -> bool:
+@dataclass(frozen=True)
+class DeviceGenerator:
+    """The default generator of a further accelerator, for a model that spans several."""
+
+    device: torch.device
+
+    def get_state(self) -> Tensor:
+        return _backend(self.device).get_rng_state(self.device)
+
+    def set_state(self, state: Tensor) -> None:
+        _backend(self.device).set_rng_state(state, self.device)
+
+
+def generators_of(devices: Iterable[torch.device]) -> list[DeviceGenerator]:
+    return [DeviceGenerator(device) for device in sorted(devices, key=str) if _backend(device) is not None]
+
+
+def generators_in(values: Iterable[object]) -> Iterator[Any]:
+    """Look into small containers too."""
+    for value in values:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        if len(items) <= _SMALL:
+            yield from filter(_is_generator, items)
+
+
+def _is_generator(value: object) -> bool:
     numpy_random = sys.modules.get("numpy.random")
     is_numpys = numpy_random is not None and isinstance(value, numpy_random.Generator | numpy_random.RandomState)
     return is_numpys or isinstance(value, torch.Generator) or type(value) is random.Random
@@ -81,7 +108,9 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 def _draw(generator: Any) -> None:
-    if isinstance(generator, torch.Generator):
+    if isinstance(generator, DeviceGenerator):
+        torch.rand(997, device=generator.device)
+    elif isinstance(generator, torch.Generator):
         torch.rand(997, generator=generator, device=generator.device)
     else:
         for _ in range(997):

@@ -1,14 +1,18 @@
 """One view of the numbers in any kind of tensor, for the paths that may stall the host."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_nanguard._compat.torch import is_symbolic_zero, local_shard, sparse_values
+from lightning_nanguard._compat.torch import foreach_copy, foreach_norm, is_symbolic_zero, local_shard, sparse_values
 
 Kind = Literal["NaN", "Inf", "-Inf"]
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool})
+_SUPPORTED: dict[tuple[object, ...], bool] = {}
 
 
 def holds_values(tensor: Tensor) -> bool:
@@ -16,8 +20,42 @@ def holds_values(tensor: Tensor) -> bool:
 
 
 def can_be_nonfinite(tensor: Tensor) -> bool:
+    """Leave out the few float tensors that torch can't measure, such as packed 4-bit ones."""
     dtype = tensor.dtype
-    return (dtype.is_floating_point or dtype.is_complex) and holds_values(tensor)
+    return (dtype.is_floating_point or dtype.is_complex) and holds_values(tensor) and _supports(_measure, tensor)
+
+
+def can_be_overwritten(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and holds_values(tensor) and _supports(_copy, tensor)
+
+
+def _supports(use: Callable[[Tensor], None], tensor: Tensor) -> bool:
+    """Try it once for each unusual kind of tensor, since subclasses and new dtypes have only some kernels."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    if is_dense and type(tensor) in PLAIN_TYPES and tensor.dtype in _PLAIN_DTYPES:
+        return True
+    local = local_shard(tensor)
+    kind = (use, type(local), local.dtype, local.layout, local.is_nested, local.device)
+    if kind not in _SUPPORTED:
+        try:
+            with torch.no_grad():
+                use(local.detach())
+            _SUPPORTED[kind] = True
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except Exception:
+            _SUPPORTED[kind] = False
+    return _SUPPORTED[kind]
+
+
+def _measure(tensor: Tensor) -> None:
+    values = comparable(tensor.coalesce() if tensor.is_sparse else tensor)
+    torch.stack(foreach_norm([values])).tolist()
+    values.sum().item()
+
+
+def _copy(tensor: Tensor) -> None:
+    foreach_copy([tensor.clone().view(tensor.shape)], [tensor])
 
 
 def real_values(tensor: Tensor) -> Tensor:
@@ -70,7 +108,8 @@ def overwrite(target: Tensor, source: Tensor) -> None:
 
 def size_in_bytes(tensor: Tensor) -> int:
     shard = local_shard(tensor)
-    return shard.nbytes if shard.layout == torch.strided and not shard.is_nested else real_values(shard).nbytes
+    is_sparse = "sparse" in str(shard.layout)
+    return sparse_values(shard).nbytes if is_sparse else shard.numel() * shard.element_size()
 
 
 def describe(tensor: Tensor) -> str:

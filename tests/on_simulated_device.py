@@ -5,7 +5,7 @@ import json
 import lightning as L
 import torch
 
-from lightning_nanguard import NaNGuard
+from lightning_nanguard import LoopGuard, NaNGuard
 from tests import simulated_device
 from tests.helpers import At, Net, assert_identical, fit, make_batches, state_of, without
 
@@ -33,7 +33,20 @@ def stalls(*guard, **kwargs):
     return sum(counted.values())
 
 
+def with_a_layer_on_the_cpu(diagnose):
+    simulated_device.GENERATOR.manual_seed(0)
+    model = torch.nn.ModuleList([torch.nn.Linear(1, 1), torch.nn.Linear(1, 1).to(simulated_device.DEVICE)])
+    guard = LoopGuard(model, torch.optim.SGD(model[1].parameters()), diagnose=diagnose, save_bundles=False)
+    for _ in range(30):
+        guard.backward(lambda _: model[1]((torch.rand(1, device=simulated_device.DEVICE) - 0.1).log()).sum(), None)
+    return guard.incidents
+
+
 def main():
+    replayed, left_alone = map(with_a_layer_on_the_cpu, (True, False))
+    assert [incident.batch_idx for incident in replayed] == [incident.batch_idx for incident in left_alone]
+    assert replayed[0].culprit.op == "log"
+
     added = {
         n: stalls(NaNGuard(spikes=True), accumulate_grad_batches=n) - stalls(accumulate_grad_batches=n) for n in (1, 4)
     }

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_nanguard._compat.torch import buffers_of, foreach_copy, group_by_device_and_dtype, local_shard
 from lightning_nanguard.model import ModelIndex
-from lightning_nanguard.tensors import can_be_nonfinite, comparable, nonfinite_kind, overwrite
+from lightning_nanguard.tensors import can_be_nonfinite, can_be_overwritten, comparable, nonfinite_kind, overwrite
 
 
 class SavedBuffers:
@@ -100,7 +100,7 @@ class BufferCheck:
 
 
 def _is_dense(buffer: Tensor | None) -> bool:
-    return buffer is not None and buffer.layout == torch.strided and not torch.nn.parameter.is_lazy(buffer)
+    return buffer is not None and can_be_overwritten(buffer)
 
 
 def _got_worse(before: Tensor | None, after: Tensor, initial_infinities: Collection[float]) -> bool:

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard._compat.torch import foreach_norm, group_by_device_and_dtype, local_shard
-from lightning_nanguard.tensors import comparable
+from lightning_nanguard.tensors import PLAIN_TYPES, comparable
 
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _STRIDED = frozenset({torch.strided})
-_layout = attrgetter("layout")
+_layout, _is_nested = attrgetter("layout"), attrgetter("is_nested")
 
 
 # On the CPU a small tensor's norm is nearly all overhead, so many of one shape are stacked and measured at once.
@@ -62,7 +61,8 @@ class Norms:
         ]
         known = [tensors[i] for i in plan.unstacked] if plan.stacks else tensors[: plan.count]
         rest = known[-1:] + tensors[plan.count :]  # one known tensor finds the group for all of them
-        if not (_PLAIN_TYPES.issuperset(map(type, rest)) and _STRIDED.issuperset(map(_layout, rest))):
+        is_plain = PLAIN_TYPES.issuperset(map(type, rest)) and _STRIDED.issuperset(map(_layout, rest))
+        if not is_plain or any(map(_is_nested, rest)):
             rest = [_dense(tensor) for tensor in rest]
         groups = list(group_by_device_and_dtype(rest))
         self.order = plan.stacked.copy()
@@ -76,7 +76,7 @@ class Norms:
 
 def _dense(tensor: Tensor) -> Tensor:
     tensor = local_shard(tensor)
-    if tensor.layout == torch.strided:
+    if tensor.layout == torch.strided and not tensor.is_nested:
         return tensor
     return comparable(tensor.coalesce() if tensor.is_sparse else tensor)
 

@@ -43,6 +43,7 @@ class StepCheck:
         buffers = {name: buffer for name, buffer in self.run.model.buffers().items() if can_be_nonfinite(buffer)}
         micro.buffer_norms = (list(buffers), Norms(list(buffers.values())))
         micro.input_norms = Norms(micro.inputs)
+        micro.losses = [loss.clone() for loss in micro.losses]  # a CUDA graph reuses the memory of its outputs
 
     def judge(self, window: Window, optimizer: Optimizer | None, still_scaled: bool) -> Reading:
         reading = self._read(window, optimizer, still_scaled)

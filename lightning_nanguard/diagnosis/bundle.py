@@ -143,8 +143,8 @@ def unpacked(bundle: dict[str, Any], model: ModelIndex, step: Step, modules: Seq
         owners = {model.module_names[id(module)]: module for module in model.modules}
         for name, buffer in bundle["buffers"].items():
             owner, _, key = name.rpartition(".")
-            if owner in owners and key in buffers_of(owners[owner]):
-                buffers_of(owners[owner])[key] = buffer.to(model.device)
+            if owner in owners and key in (table := buffers_of(owners[owner])):
+                table[key] = buffer.to(getattr(table[key], "device", model.device))
         for name, value in bundle["attributes"].items():
             owner, _, key = name.rpartition(".")
             if owner in owners and not key.startswith("_"):

@@ -59,6 +59,10 @@ def tensors_of(value: Any) -> Iterator[Tensor]:
             yield from tensors_of(item)
 
 
+def generators_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Generator]:
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)]
+
+
 def written_tensors(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     if not info.written:
         return []
@@ -116,7 +120,7 @@ class ReplayMode(compat.TorchDispatchMode):
         info = inspect_op(op)
         if info.is_collective:
             self.lockstep.before_collective(info.name)
-        if info.is_random and (generator := kwargs.get("generator")) is not None:
+        for generator in generators_given(args, kwargs) if info.is_random else ():
             self._generators.setdefault(generator, generator.get_state())
         written = written_tensors(info, args, kwargs)
         if self.undo_writes and not info.is_view:

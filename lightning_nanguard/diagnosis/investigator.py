@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lightning_nanguard._compat.torch import is_compiled
 from lightning_nanguard.checks.failure import BadInput, Failure
 from lightning_nanguard.diagnosis import culprits
-from lightning_nanguard.diagnosis.replay import Attempt, Scene, Variation, attempt
+from lightning_nanguard.diagnosis.replay import Attempt, Scene, Variation, attempt, complains_of_values
 from lightning_nanguard.diagnosis.rows import RowSearch
 from lightning_nanguard.incident import Culprit
 
@@ -88,7 +88,7 @@ class Investigator:
     def _replay(self, scene: Scene, with_rows: bool) -> Diagnosis:
         ranks = scene.ranks
         result = reproduce(scene)
-        if result.check is None and result.error is not None:
+        if result.check is None and result.error is not None and not complains_of_values(result.error):
             self.warn("replay", f"could not replay a bad step, and goes on: {result.error!r:.300}")
         own = self._safely(lambda: diagnosis_of(result, scene)) or Diagnosis(remark="the diagnosis failed.")
         by_rank = ranks.gather((own, result.largest[0] if result.largest else math.inf))

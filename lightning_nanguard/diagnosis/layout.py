@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard import batches
+from lightning_nanguard.tensors import can_be_overwritten
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Layout:
 def layout_of(batch: Any) -> Layout | None:
     """Prefer a size that every tensor has, then one list item for each sample, then a size that most tensors have."""
     leaves = batches.leaves(batch)
+    if any(isinstance(leaf, Tensor) and not can_be_overwritten(leaf) for leaf in leaves.values()):
+        return None
     shapes = _shapes(leaves)
     if not shapes or any(path.endswith(".batch_sizes") for path in shapes):  # a PackedSequence interleaves its rows
         return None

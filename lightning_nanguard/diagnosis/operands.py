@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_nanguard.diagnosis.dispatch import storage_of
-from lightning_nanguard.tensors import describe, holds_values
+from lightning_nanguard.tensors import can_be_overwritten, describe
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ def operands_of(args: Iterable[Any], index: tuple[int, ...] | None, made_by: Map
     for arg in args:
         if isinstance(arg, int | float) and not isinstance(arg, bool) and index is not None:
             yield Operand(repr(arg), arg, arg, arg, 1)
-        elif isinstance(arg, Tensor) and arg.layout == torch.strided and holds_values(arg):
+        elif isinstance(arg, Tensor) and can_be_overwritten(arg) and not arg.is_quantized:
             values = arg.detach().abs() if arg.is_complex() else arg.detach()
             values = values if values.is_floating_point() and values.element_size() > 1 else values.float()
             low, high = (bound.item() for bound in values.aminmax()) if arg.numel() else (math.nan, math.nan)

@@ -30,13 +30,15 @@ from lightning_nanguard.tensors import can_be_nonfinite, nonfinite_kind
 
 _INFINITIES = ("Inf", "-Inf")
 _COMPLAINT = re.compile(
-    r"\b(nans?|infs?|finite)\b|satisfy the constraint|within the support|between 0 and 1|positive.definite", re.I
+    r"\b(nans?|infs?|finite)\b|satisfy the constraint|within the support|should be between 0 and 1|positive.definite",
+    re.I,
 )
 
 
 def complains_of_values(error: Exception) -> bool:
     """Say whether an error may come from a check that refuses NaN, as in ``torch.distributions``."""
-    return isinstance(error, ValueError | RuntimeError | AssertionError) and bool(_COMPLAINT.search(str(error)))
+    messages = [arg for arg in error.args if isinstance(arg, str)]
+    return isinstance(error, ValueError | RuntimeError | AssertionError) and any(map(_COMPLAINT.search, messages))
 
 
 @dataclass(kw_only=True)
@@ -203,7 +205,8 @@ class _Judge:
         if self.tracer is None or self.result.check is not None or not complains_of_values(error):
             return False
         refused = [tensor for tensor in self.tracer.last_read if nonfinite_kind(tensor)]
-        if all(origin.is_mask for tensor in refused for origin in self.tracer.origins_of(tensor)):
+        origins = [origin for tensor in refused for origin in self.tracer.origins_of(tensor)]
+        if all(origin.is_mask or (origin.tensor, True) in self.scene.usual_inputs for origin in origins):
             return False
         self._blame("loss", f"a check that raised {type(error).__name__}", refused)
         self.result.was_refused = True

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_nanguard._compat.torch import running_node, tree_map
 from lightning_nanguard.checks.state import kind_of
-from lightning_nanguard.diagnosis.dispatch import Lockstep, OpInfo, ReplayMode, tensors_of
+from lightning_nanguard.diagnosis.dispatch import Lockstep, OpInfo, ReplayMode, generators_given, tensors_of
 from lightning_nanguard.diagnosis.operands import operands_of
 from lightning_nanguard.diagnosis.origins import Label, Origin, Origins, Source
 from lightning_nanguard.diagnosis.provenance import Attribution, Taint, nonfinite, outputs_of
@@ -30,7 +30,7 @@ class Tracer(ReplayMode):
         self.tick = 0
         self.on_tick: Callable[[Tracer], None] | None = None
         self.last_read: list[Tensor] = []
-        """The float operands of the latest op that had any."""
+        """The float operands of the latest op that had any, if it raised or may have been a test of them."""
         self._received: Origin | None = None
         """After a collective, what unlabelled values descend from: back ends work in buffers of their own."""
         self._escaped: dict[str, int] = {}
@@ -74,6 +74,8 @@ class Tracer(ReplayMode):
         if isinstance(result, float) and not math.isfinite(result):
             self._escaped[kind_of(result)] = next((t.numbers[0] for t in self._taints(info, args, kwargs)), 0)
         outputs = outputs_of(result, written)
+        if outputs and all(output.is_floating_point() for output in outputs):
+            self.last_read = []
         bad = [(position, output) for position, output in enumerate(outputs) if nonfinite_kind(output)]
         if bad:
             taints = [] if info.allocates else self._taints(info, args, kwargs, before)
@@ -101,7 +103,7 @@ class Tracer(ReplayMode):
     def _repeatable(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
         """Return a random op that draws the same numbers again, and leaves the generator alone."""
         device = torch.device(kwargs.get("device") or next((tensor.device for tensor in tensors_of(args)), "cpu"))
-        capture = partial(RandomState.capture, device, [kwargs["generator"]] if kwargs.get("generator") else [])
+        capture = partial(RandomState.capture, device, generators_given(args, kwargs))
         start = capture()
 
         def again(*args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_nanguard._compat.torch import is_dtensor_type, local_shard
 from lightning_nanguard.model import with_inner_optimizers
-from lightning_nanguard.tensors import overwrite
+from lightning_nanguard.tensors import holds_values, overwrite, size_in_bytes
 
 
 class TensorCopy:
@@ -57,6 +57,8 @@ class Vault:
         """Copy nested containers, with a :class:`TensorCopy` for each tensor."""
         if not isinstance(value, Tensor):
             return _map_container(value, self.keep)
+        if value.is_quantized or not holds_values(value):  # training doesn't write to these
+            return value
         if id(value) not in self.copies:
             self.copies[id(value)] = TensorCopy(value, self._copy(local_shard(value).detach()))
         return self.copies[id(value)]
@@ -75,6 +77,12 @@ class Vault:
 
     def release_spare(self) -> None:
         self._spare.clear()
+
+
+def size_on_host(tensor: Tensor) -> int:
+    """torch rounds each block of pinned memory up to a power of two."""
+    size = size_in_bytes(tensor) if holds_values(tensor) else 0
+    return 1 << (size - 1).bit_length() if size and tensor.is_cuda else size
 
 
 def bring_back(kept: Any) -> Any:

@@ -1,6 +1,7 @@
 """Clearing a dropped step's gradients, and what others have kept of them."""
 
 import inspect
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -41,13 +42,12 @@ class Gradients:
                     parameter.grad = None
         self._reset_compression()
 
-    def clear_after_rollback(self) -> None:
+    def clear_after_rollback(self, had_gradient: Collection[int]) -> None:
+        earlier = {key: [p for p in kept if id(p) in had_gradient] for key, kept in self._kept.items()}
+        self._stepped = {key: kept for key, kept in earlier.items() if kept}
+        self._kept = dict(self._stepped)
         for optimizer in self.run.optimizers:
-            # One that the optimizer has no state for had no gradient yet when the snapshot was taken.
-            kept = [parameter for parameter in self._kept.get(id(optimizer), ()) if optimizer.state.get(parameter)]
-            self._kept[id(optimizer)] = self._stepped[id(optimizer)] = kept
             self.clear(optimizer)
-        self._stepped = {key: stepped for key, stepped in self._stepped.items() if stepped}
 
     def _reset_compression(self) -> None:
         """A DDP hook such as PowerSGD carries its errors to the next step, and starts afresh from empty tables."""

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from lightning_nanguard._compat.torch import buffers_of, tree_leaves
 from lightning_nanguard.model import with_inner_optimizers
 from lightning_nanguard.options import Options
-from lightning_nanguard.recovery.copies import OptimizerCopy, Vault, bring_back
+from lightning_nanguard.recovery.copies import OptimizerCopy, TensorCopy, Vault, bring_back, size_on_host
 from lightning_nanguard.recovery.learning_rates import SchedulerCopy
 from lightning_nanguard.recovery.memory import GB, budget_of_rank
 from lightning_nanguard.run import Run
-from lightning_nanguard.tensors import size_in_bytes
 
 MAX_SNAPSHOTS = 4
 SPACING = 4  # of the older snapshots, in multiples of snapshot_every
@@ -25,7 +24,8 @@ class Snapshot:
         self.vault = vault = Vault(on_host=True, spare=spare)
         self._parameters = vault.keep(_parameters(run))
         self._by_name = {name: vault.keep(parameter) for name, parameter in run.model.parameters.items()}
-        self._buffers = [(table, vault.keep(table)) for module in _modules(run) if (table := buffers_of(module))]
+        self._buffers = [(table, vault.keep(dict(table.items()))) for table in map(buffers_of, _modules(run)) if table]
+        self.with_gradient = {id(p) for p in _parameters(run) if p.is_leaf and p.grad is not None}
         self._optimizers = OptimizerCopy(run.optimizers, vault)
         self._schedulers = SchedulerCopy(run.schedulers, vault)
         self._scaler = None if run.scaler is None else run.scaler.state_dict()
@@ -39,10 +39,11 @@ class Snapshot:
             run.model.refresh()
             bring_back(self._parameters)
             for name, parameter in run.model.parameters.items():
-                if name in self._by_name:
-                    self._by_name[name].restore_into_successor(parameter)
+                if isinstance(copy := self._by_name.get(name), TensorCopy):
+                    copy.restore_into_successor(parameter)
             for table, kept in self._buffers:
-                table.update(bring_back(kept))
+                for key, buffer in bring_back(kept).items():  # TorchScript's tables have no update
+                    table[key] = buffer
             self._optimizers.restore(run.optimizers)
             restore_schedulers()
             if self._scaler is not None:
@@ -76,8 +77,8 @@ class Snapshots:
 
     def take(self) -> None:
         """Copy a state that was just verified."""
-        if any(map(nn.parameter.is_lazy, self.run.model.parameters.values())):
-            return
+        if self.needs_sizing and any(map(nn.parameter.is_lazy, self.run.model.parameters.values())):
+            return  # until the first update has made the layers that are in use
         self._last_period = self.run.global_step // self.every
         if not (capacity := self._capacity()):
             return
@@ -104,10 +105,11 @@ class Snapshots:
     def clear(self) -> None:
         self.kept, self._last_period = [], None
 
-    def restore(self, step: int) -> None:
+    def restore(self, step: int) -> Snapshot:
         self.kept = [snapshot for snapshot in self.kept if snapshot.step <= step]
         self._last_period = step // self.every
         self.kept[-1].restore(self.run)
+        return self.kept[-1]
 
     def _capacity(self) -> int:
         size = max(_state_size(self.run), 1)
@@ -143,8 +145,8 @@ def _state_size(run: Run) -> int:
     values += [buffer for module in _modules(run) for buffer in buffers_of(module).values()]
     for optimizer in (inner for outer in run.optimizers for inner in with_inner_optimizers(outer)):
         values += tree_leaves(list(optimizer.state.values()))
-    tensors = {id(value): value for value in values if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)}
-    return sum(map(size_in_bytes, tensors.values()))
+    tensors = {id(value): value for value in values if isinstance(value, Tensor)}
+    return sum(map(size_on_host, tensors.values()))
 
 
 def _finish_despite_interrupts(restore: Callable[[], None]) -> None:

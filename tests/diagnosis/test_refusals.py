@@ -1,12 +1,14 @@
 """Some ops raise on NaN. The error passes through, and the guard says where the NaN came from."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributions import Categorical, Distribution, Normal
 
 from lightning_nanguard import LoopGuard, NaNGuard, diagnose, replay
-from tests.helpers import INF, NAN, At, ManualNet, Net, damage_weight, fit, make_batches
+from tests.helpers import INF, NAN, At, ManualNet, Net, damage_weight, fit, is_finite, make_batches
 
 
 @pytest.fixture(autouse=True)
@@ -84,3 +86,37 @@ def test_error_about_finite_values_blames_nothing(harmless):
 
     with pytest.raises(ValueError, match="satisfy the constraint"):
         diagnose(weight, loss_fn, torch.tensor([harmless, 1]))
+
+
+def test_usual_nan_is_not_blamed_for_an_unrelated_error(caplog):
+    weight = torch.ones(2, requires_grad=True)
+    guard = LoopGuard(weight, torch.optim.SGD([weight]))
+
+    def loss_fn(batch):
+        labels, may_go_on = batch
+        is_known = ~labels.isnan()
+        if not may_go_on:
+            raise ValueError("the budget must be finite")
+        return (weight[is_known] - labels[is_known]).sum()
+
+    assert guard.backward(loss_fn, (torch.tensor([NAN, 1]), True)).ok
+    with pytest.raises(ValueError, match="budget"):
+        guard.backward(loss_fn, (torch.tensor([NAN, 1]), False))
+    assert not guard.incidents
+    assert "NaNGuard" not in caplog.text
+
+
+@pytest.mark.parametrize(("damaged", "outcomes"), [("batch", ["raised"]), ("weight", ["raised", "rolled_back"])])
+def test_loop_that_catches_the_error_recovers(damaged, outcomes):
+    model = ManualRefusing()
+    optimizer = torch.optim.SGD(model.parameters())
+    guard = LoopGuard(model, optimizer)
+    for index, batch in enumerate(make_batches(8, [3] * (damaged == "batch"))):
+        if (index, damaged) == (3, "weight"):
+            model.head.weight.data[0, 0] = NAN
+        optimizer.zero_grad()
+        with suppress(ValueError):
+            if guard.backward(model.loss, batch).ok:
+                optimizer.step()
+    assert [incident.outcome for incident in guard.incidents] == outcomes
+    assert is_finite(model.state_dict())

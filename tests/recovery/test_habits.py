@@ -284,10 +284,10 @@ def test_a_replay_that_drops_nothing_leaves_the_metrics_alone(why):
 
 
 class KeepingZeros(Net):
-    """Adam goes on stepping a branch whose gradient is kept at 0."""
+    """An optimizer goes on stepping a branch whose gradient is kept at 0."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, optimizer):
+        super().__init__(lambda parameters: optimizer(parameters, lr=0.01, weight_decay=0.1))
         self.early, self.late = nn.Linear(1, 1), nn.Linear(1, 1)
 
     def forward(self, batch):
@@ -299,9 +299,25 @@ class KeepingZeros(Net):
 
 
 @pytest.mark.parametrize(("action", "late", "dropped"), [("skip", 3, [3]), ("rollback", 2, [2, 3])])
-def test_gradients_that_are_kept_at_zero(action, late, dropped):
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad])
+def test_gradients_that_are_kept_at_zero(action, late, dropped, optimizer):
     batches = make_batches(6, [3], "backward")
     batches[1]["branch"], batches[late]["branch"] = "early", "late"
-    guarded = fit(KeepingZeros(), batches, NaNGuard(action=action, snapshot_every=2))
-    plain = fit(KeepingZeros(), without(batches, dropped))
+    guarded = fit(KeepingZeros(optimizer), batches, NaNGuard(action=action, snapshot_every=2))
+    plain = fit(KeepingZeros(optimizer), without(batches, dropped))
     assert_identical(state_of(guarded, metrics=False), state_of(plain, metrics=False))
+
+
+def test_calibration_replays_rewind_generators_wherever_they_are_kept():
+    def run(*guard):
+        outside = torch.Generator().manual_seed(0)
+
+        class Drawing(Net):
+            def forward(self, batch):
+                return super().forward(batch) + torch.poisson(torch.ones(1), outside) * self.sources["noise"].random()
+
+        model = Drawing()
+        model.sources = {"noise": np.random.default_rng(0)}
+        return state_of(fit(model, make_batches(12), *guard, **scaler("cpu", 2.0**24)))
+
+    assert_identical(run(NaNGuard()), run())
