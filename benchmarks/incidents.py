@@ -63,7 +63,7 @@ def scene_of(guard: LoopGuard, workload: models.Workload, batch: object) -> Scen
     engine.close()
     optimizer.zero_grad()
     guard.backward(workload.loss_fn, batch, accumulate=True)
-    return engine._scene(optimizer, engine.check(optimizer))
+    return engine._scene(optimizer, engine.check(optimizer).index)
 
 
 def bundles() -> Iterator[Row]:
