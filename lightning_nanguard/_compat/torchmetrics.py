@@ -17,6 +17,7 @@ class MetricState:
         self.contents: dict[str, Any] = {}
         for name in metric._defaults:
             state = getattr(metric, name)
+            # A list's length is not enough to restore it, since a reset clears it in place.
             self.contents[name] = state.clone() if isinstance(state, Tensor) else list(state)
 
     def restore(self) -> None:
