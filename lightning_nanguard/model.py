@@ -145,7 +145,9 @@ def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
     return parameters
 
 
-def with_inner_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+def with_inner_optimizers(*optimizers: torch.optim.Optimizer) -> Iterator[torch.optim.Optimizer]:
     """Wrappers such as ZeroRedundancyOptimizer and Lookahead keep the real state one level down."""
-    inner = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
-    return [optimizer, *(found for value in inner if value is not optimizer for found in with_inner_optimizers(value))]
+    for outer in optimizers:
+        inner = [value for value in vars(outer).values() if isinstance(value, torch.optim.Optimizer)]
+        yield outer
+        yield from with_inner_optimizers(*(value for value in inner if value is not outer))

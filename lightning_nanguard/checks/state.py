@@ -75,7 +75,7 @@ class StateCheck:
             yield _Entry("parameter", name, name, vars(parameter).get("ds_tensor", parameter))  # ZeRO-3's shard
         for name, buffer in self.model.buffers().items():
             yield _Entry("buffer", name, name, buffer)
-        for optimizer in (inner for outer in optimizers for inner in with_inner_optimizers(outer)):
+        for optimizer in with_inner_optimizers(*optimizers):
             for parameter, state in optimizer.state.items():
                 if isinstance(parameter, Tensor) and isinstance(state, dict):
                     owner = self.model.name_of(parameter)

@@ -183,8 +183,9 @@ def _outsiders(bundle: dict[str, Any], model: ModelIndex) -> set[str]:
 
 
 def _micro_batch(saved: dict[str, Any], decode: Decoder, model: ModelIndex, device: str) -> MicroBatch:
-    cpu, on_device, python, numpy = Decoder(torch.device("cpu"))(saved["rng"])
-    generators = list(zip(model.generators, Decoder(torch.device("cpu"))(saved["generators"]), strict=False))
+    decode_on_cpu = Decoder(torch.device("cpu"))
+    cpu, on_device, python, numpy = decode_on_cpu(saved["rng"])
+    generators = list(zip(model.generators, decode_on_cpu(saved["generators"]), strict=False))
     rng = RandomState(cpu, model.device, on_device if device == model.device.type else None, python, numpy, generators)
     return MicroBatch(Position(*saved["position"]), rng, decode(saved["batch"]))
 

@@ -101,6 +101,10 @@ def _map_container(value: Any, convert: Any) -> Any:
     return type(value)(map(convert, value)) if type(value) in (list, tuple) else value
 
 
+def settings_of(groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{key: value for key, value in group.items() if key != "params"} for group in groups]
+
+
 class OptimizerCopy:
     """Unlike ``load_state_dict``, this keeps the optimizer's tensors and groups, which others refer to."""
 
@@ -109,16 +113,15 @@ class OptimizerCopy:
             (
                 optimizer,
                 vault.keep(dict(optimizer.state)),
-                vault.keep([{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]),
+                vault.keep(settings_of(optimizer.param_groups)),
                 {name: value for name, value in vars(optimizer).items() if type(value) in (int, float)},
             )
-            for outer in optimizers
-            for optimizer in with_inner_optimizers(outer)
+            for optimizer in with_inner_optimizers(*optimizers)
         ]
 
     def restore(self, current: Sequence[Optimizer] = ()) -> None:
         """Any of the ``current`` optimizers that is newer than the copy starts afresh."""
-        for optimizer in (inner for outer in current for inner in with_inner_optimizers(outer)):
+        for optimizer in with_inner_optimizers(*current):
             if all(optimizer is not kept[0] for kept in self._kept):
                 optimizer.state.clear()
         for optimizer, state, groups, counters in self._kept:

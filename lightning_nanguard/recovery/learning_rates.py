@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_nanguard.recovery.copies import Vault, bring_back
+from lightning_nanguard.recovery.copies import Vault, bring_back, settings_of
 
 
 class RateFactor:
@@ -89,7 +89,7 @@ def hold_schedulers(schedulers: Sequence[Any]) -> Callable[[], None]:
     vault = Vault(on_host=False)
     states = [vault.keep(scheduler.state_dict()) for scheduler in schedulers]
     groups = _groups([scheduler.optimizer for scheduler in schedulers])
-    settings = vault.keep([{key: value for key, value in group.items() if key != "params"} for group in groups])
+    settings = vault.keep(settings_of(groups))
 
     def rewind() -> None:
         for scheduler, state in zip(schedulers, states, strict=True):

@@ -143,7 +143,7 @@ def _parameters(run: Run) -> list[Tensor]:
 def _state_size(run: Run) -> int:
     values: list[Any] = _parameters(run)
     values += [buffer for module in _modules(run) for buffer in buffers_of(module).values()]
-    for optimizer in (inner for outer in run.optimizers for inner in with_inner_optimizers(outer)):
+    for optimizer in with_inner_optimizers(*run.optimizers):
         values += tree_leaves(list(optimizer.state.values()))
     tensors = {id(value): value for value in values if isinstance(value, Tensor)}
     return sum(map(size_on_host, tensors.values()))

@@ -56,8 +56,7 @@ class TrainerRun(Run):
 
     @property
     def position(self) -> Position:
-        trainer = self.trainer
-        return Position(trainer.current_epoch, trainer.global_step + self.raw_steps, compat.batch_index(trainer))
+        return Position(self.trainer.current_epoch, self.global_step, compat.batch_index(self.trainer))
 
     @property
     def upcoming(self) -> Position | None:

@@ -74,8 +74,7 @@ class TrainingStep:
         for parameter, requires_grad in self.untoggled.items():
             parameter.requires_grad_(requires_grad)
         stack.enter_context(patched(self.module, manual_backward=manual_backward, clip_gradients=do_nothing))
-        raw = [inner for outer in self.trainer.optimizers for inner in with_inner_optimizers(outer)]
-        for optimizer in (*raw, *compat.optimizer_wrappers(self.trainer)):
+        for optimizer in (*with_inner_optimizers(*self.trainer.optimizers), *compat.optimizer_wrappers(self.trainer)):
             stack.enter_context(patched(optimizer, step=step))
         for config in self.trainer.lr_scheduler_configs:
             stack.enter_context(patched(config.scheduler, step=do_nothing))
