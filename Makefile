@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 PYTEST := "$(BIN)/python" -m pytest
 
-.PHONY: demo test lint bench soak test-deepspeed test-pretrained test-oldest packages screenshot
+.PHONY: demo test lint bench soak test-deepspeed test-s3 test-pretrained test-oldest packages screenshot
 
 $(VENV)/.nanguard-base:
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
@@ -27,6 +27,7 @@ lint: $(VENV)/.nanguard-with-lint
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
 
 bench: $(VENV)/.nanguard-with-test
 	"$(BIN)/python" -m benchmarks $(ONLY)
@@ -36,6 +37,9 @@ soak: $(VENV)/.nanguard-with-test
 
 test-deepspeed: $(VENV)/.nanguard-with-test $(VENV)/.nanguard-with-deepspeed
 	PATH="$(BIN):$$PATH" $(PYTEST) -m slow tests/distributed/test_deepspeed.py
+
+test-s3: $(VENV)/.nanguard-with-test $(VENV)/.nanguard-with-s3
+	$(PYTEST) -m slow tests/reporting/test_s3.py
 
 test-pretrained: $(VENV)/.nanguard-with-test
 	$(PYTEST) -m slow tests/test_pretrained.py

@@ -13,12 +13,12 @@ from pathlib import Path
 import lightning
 import torch
 
-from benchmarks import incidents, overhead
+from benchmarks import incidents, overhead, scaling
 from benchmarks.timing import DEVICE
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 SUITES = (overhead.synthetic, overhead.real_models, overhead.plain_loop, overhead.imports)
-SUITES += (incidents.snapshots, incidents.bundles, incidents.diagnosis, incidents.frequent_faults)
+SUITES += (incidents.snapshots, incidents.bundles, incidents.diagnosis, incidents.frequent_faults, scaling.scaling)
 
 
 def hardware() -> str:

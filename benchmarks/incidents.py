@@ -11,9 +11,12 @@ from benchmarks import models
 from benchmarks.overhead import Module, fit
 from benchmarks.timing import DEVICE, Row, paired, ratio
 from lightning_nanguard import LoopGuard, NaNGuard
-from lightning_nanguard.diagnosis.investigator import add_rows, diagnosis_of, reproduce
-from lightning_nanguard.diagnosis.replay import Scene
-from lightning_nanguard.tensors import size_in_bytes
+from lightning_nanguard.base.tensors import size_in_bytes
+from lightning_nanguard.diagnosis.attempts import reproduce
+from lightning_nanguard.diagnosis.investigator import diagnosis_of, with_rows_found
+from lightning_nanguard.engine.engine import Barrier
+from lightning_nanguard.reporting.culprits import culprit_of
+from lightning_nanguard.rerun.scene import Scene
 
 
 def trained(workload: models.Workload) -> tuple[LoopGuard, torch.optim.Optimizer]:
@@ -34,15 +37,15 @@ def snapshots() -> Iterator[Row]:
     guard, optimizer = trained(workload)
     engine, state = guard._engine, state_of(workload, optimizer)
     copies = [torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda) for tensor in state]
-    store = engine.responder.snapshots
+    store = engine._responder.snapshots
 
     def snapshot() -> None:
-        engine.verify(None)
+        guard.verify()
         store.take()
 
     def rollback() -> None:
         store.restore(1)
-        engine.verify(None)
+        guard.verify()
 
     def copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> Callable[[], object]:
         return lambda: [
@@ -59,11 +62,11 @@ def snapshots() -> Iterator[Row]:
 
 def scene_of(guard: LoopGuard, workload: models.Workload, batch: object) -> Scene:
     """Run a bad step up to its verdict."""
-    engine, optimizer = guard._engine, guard._run.optimizer
-    engine.close()
+    engine, optimizer = guard._engine, guard._host.optimizer
+    engine.barrier(Barrier.RELOAD)
     optimizer.zero_grad()
     guard.backward(workload.loss_fn, batch, accumulate=True)
-    return engine._scene(optimizer, engine.check(optimizer).index)
+    return engine._responder._scene(engine._update, 0)
 
 
 def bundles() -> Iterator[Row]:
@@ -76,7 +79,8 @@ def bundles() -> Iterator[Row]:
         torch.save([workload.model.state_dict(), workload.batch], "plain.pt")
         os.remove("plain.pt")
 
-    times = paired(9, lambda: os.remove(guard._engine.responder.bundler.write(incident, scene).bundle), plain)
+    saver, savepoint = guard._engine._responder.bundles, guard._engine._update.savepoint
+    times = paired(9, lambda: os.remove(saver.write(incident, scene, savepoint).path), plain)
     yield ratio("Saving a bundle of GPT-2", *times, "`torch.save`", 2)
 
 
@@ -113,7 +117,7 @@ def diagnosis_of_model(name: str, workload: models.Workload) -> Iterator[Row]:
 
         def with_rows(scene: Scene = scene) -> None:
             result = reproduce(scene)
-            culprit = add_rows(diagnosis_of(result, scene).culprit, scene, result)
+            culprit = culprit_of(with_rows_found(diagnosis_of(result, scene), scene, result), scene.model)
             assert (culprit.module, culprit.rows) == (workload.planted_in, (2,))
 
         peak = (resident + gradients + peak_bytes(lambda scene=scene: reproduce(scene))) / step_peak

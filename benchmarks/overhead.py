@@ -15,7 +15,7 @@ from torch import nn
 from benchmarks import models
 from benchmarks.timing import DEVICE, Row, now, paired, ratio, seconds
 from lightning_nanguard import LoopGuard, NaNGuard
-from lightning_nanguard.engine import Engine
+from lightning_nanguard.engine.engine import Barrier, Engine
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 SNAPSHOT_EVERY = 100
@@ -61,8 +61,8 @@ def snapshot_seconds(engine: Engine) -> float:
     """Verify and copy, into reused memory, as on every hundredth step of a long run."""
 
     def snapshot() -> None:
-        engine.verify(None)
-        engine.responder.snapshots.take()
+        engine.barrier(Barrier.CHECKPOINT)
+        engine._responder.snapshots.take()
 
     return statistics.median([seconds(snapshot) for _ in range(9)][4:])
 
@@ -123,7 +123,7 @@ class OwnTime:
 
     def __init__(self, engine: Engine) -> None:
         self.total = 0.0
-        for name in ("prepare", "watch_metrics", "begin", "record_loss", "check", "accept"):
+        for name in ("barrier", "begin_batch", "record_loss", "before_update", "after_update", "end_batch"):
             setattr(engine, name, self._timed(getattr(engine, name)))
 
     def _timed(self, method: Callable) -> Callable:

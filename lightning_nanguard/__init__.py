@@ -4,24 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_nanguard.base.version import __version__ as __version__
     from lightning_nanguard.callback import NaNGuard
-    from lightning_nanguard.diagnosis.sandbox import is_replaying
     from lightning_nanguard.incident import Culprit, Incident, NonFiniteError
     from lightning_nanguard.loop import LoopGuard
     from lightning_nanguard.offline import diagnose, replay
+    from lightning_nanguard.rerun.sandbox import is_replaying
 
-__version__ = "0.1.0"
 __all__ = ["Culprit", "Incident", "LoopGuard", "NaNGuard", "NonFiniteError", "diagnose", "is_replaying", "replay"]
 
 # Every Trainer() imports this package for its entry point, so names load on first use.
 _MODULES = {
+    "__version__": "base.version",
     "Culprit": "incident",
     "Incident": "incident",
     "LoopGuard": "loop",
     "NaNGuard": "callback",
     "NonFiniteError": "incident",
     "diagnose": "offline",
-    "is_replaying": "diagnosis.sandbox",
+    "is_replaying": "rerun.sandbox",
     "replay": "offline",
 }
 

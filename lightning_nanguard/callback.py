@@ -1,38 +1,57 @@
 """The Lightning callback."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import lightning.pytorch as pl
-import pytorch_lightning
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_nanguard._compat import lightning as compat
-from lightning_nanguard.checks.state import StateCheck
-from lightning_nanguard.engine import Engine
+from lightning_nanguard._compat.lightning import Trainer
+from lightning_nanguard._compat.lightning_imports import callback_classes
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.options_file import read_options
+from lightning_nanguard.checks.poison import StateCheck
+from lightning_nanguard.engine.engine import Engine
+from lightning_nanguard.hosts.lightning import spawn
+from lightning_nanguard.hosts.lightning.driver import Driver
+from lightning_nanguard.hosts.lightning.folders import default_folder
+from lightning_nanguard.hosts.lightning.monitors import MetricWatch
+from lightning_nanguard.hosts.lightning.strategies import driver_for
+from lightning_nanguard.hosts.loggers import sink_for
 from lightning_nanguard.incident import Incident, NonFiniteError
 from lightning_nanguard.ledger import Ledger
-from lightning_nanguard.model import ModelIndex
 from lightning_nanguard.options import Action, Options
 from lightning_nanguard.recovery.learning_rates import RateFactor
+from lightning_nanguard.reporting import console
 from lightning_nanguard.reporting.files import Folder
-from lightning_nanguard.reporting.loggers import sink_for
-from lightning_nanguard.reporting.reporter import Reporter
-from lightning_nanguard.trainer import spawn
-from lightning_nanguard.trainer.driver import Driver
-from lightning_nanguard.trainer.metrics import MetricWatch
-from lightning_nanguard.trainer.strategies import driver_for
+from lightning_nanguard.reporting.reporter import Reporter, load_ledger
 
 if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
     _Callback = pl.Callback
 else:
 
-    class _Callback(pl.Callback, pytorch_lightning.Callback):
+    class _Callback(*callback_classes()):
         """A callback under both of Lightning's import names."""
+
+
+# Lightning binds log and log_dict to the module at each fit, and in a pickle they would drag it along.
+_RUNTIME_ATTRIBUTES = (
+    "_options",
+    "_ledger",
+    "_driver",
+    "_metrics",
+    "_left_poisoned",
+    "_spawned_from",
+    "log",
+    "log_dict",
+)
 
 
 class NaNGuard(_Callback):
@@ -99,7 +118,7 @@ class NaNGuard(_Callback):
 
     @property
     def incidents(self) -> Sequence[Incident]:
-        """One for each bad step, oldest first. Beyond 256, old repeats make room."""
+        """The incident of each bad step, oldest first. Beyond 256, old repeats make room."""
         return list(self._ledger.incidents)
 
     def on_incident(self, incident: Incident) -> None:
@@ -117,123 +136,103 @@ class NaNGuard(_Callback):
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._driver is None:  # in the middle of a fit it is the Tuner, returning to its own checkpoint
-            self._ledger.load_state_dict(state_dict)
+            load_ledger(self._ledger, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        # Lightning binds log and log_dict to the module at each fit, and they would drag it along.
-        state = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
-        return state | {"_driver": None, "_metrics": None, "_spawned_from": spawn.address_of(self._ledger)}
+        """Return the options and ``state_dict()``, and the attributes that a subclass has added."""
+        added = {name: value for name, value in vars(self).items() if name not in _RUNTIME_ATTRIBUTES}
+        own = {"options": vars(self._options), "state": self.state_dict(), "address": spawn.address_of(self._ledger)}
+        return added | {"_nanguard": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        spawn.address_of(self._ledger)
+        state = dict(state)
+        own = state.pop("_nanguard", None)
+        if own is None:  # release 0.1.0 pickled its objects
+            own = {"options": vars(state["_options"]), "state": state["_ledger"].state_dict(), "address": None}
+        NaNGuard.__init__(self, **own["options"])
+        load_ledger(self._ledger, own["state"])
+        self._spawned_from = own["address"]
+        vars(self).update({name: value for name, value in state.items() if name not in _RUNTIME_ATTRIBUTES})
 
     @override
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if sum(callback.state_key == "NaNGuard" for callback in compat.callbacks(trainer)) > 1:
+    def setup(self, trainer: Trainer, pl_module: "pl.LightningModule", stage: str) -> None:
+        if sum(callback.state_key == "NaNGuard" for callback in trainer.callbacks) > 1:
             raise ValueError("The Trainer has more than one NaNGuard. Keep one, also counting configure_callbacks.")
         if stage == "fit":
             self._finish()
             self._ledger.rate_factor = RateFactor()  # the optimizers will be new
 
     @override
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: "pl.LightningModule") -> None:
         self._finish()
         self._left_poisoned = None
         driver = driver_for(trainer)
         if driver is None:
             return
-        run = driver.run_type(trainer)
-        default_folder = run.default_folder()  # a collective, so every rank asks
+        host, ledger = driver.host_type(trainer), self._ledger
+        default = default_folder(trainer)  # a collective, so every rank asks
         sinks = [sink_for(logger) for logger in trainer.loggers]
-        folder = Folder(self._options.dirpath or default_folder)
-        reporter = Reporter(folder, sinks, partial(compat.logger_step, trainer), run.ranks.rank)
-        engine = Engine(self._options, run, self._ledger, reporter, self._on_incident)
-        self._metrics = MetricWatch(trainer, engine)
-        self._driver = driver(run, engine, self)
+        log_step = partial(compat.logger_step, trainer)
+        reporter = Reporter(ledger, Folder(self._options.dirpath or default), sinks, log_step, host.ranks.rank)
+        engine = Engine(self._options, host, ledger, reporter, self.on_incident)
+        self._metrics = MetricWatch(trainer, host.model, reporter)
+        self._driver = driver(host, engine, ledger.rate_factor, reporter, self)
         self._driver.install()
-        spawn.send_home(trainer, self._ledger, self._spawned_from)
+        spawn.send_home(trainer, ledger, self._spawned_from)
 
     @override
-    def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        if self._driver:
-            self._driver.on_batch_start()
-
-    @override
-    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
+    def on_before_backward(self, trainer: Trainer, pl_module: "pl.LightningModule", loss: Tensor) -> None:
         if self._driver:
             self._driver.on_loss(loss)
 
     @override
-    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_after_backward(self, trainer: Trainer, pl_module: "pl.LightningModule") -> None:
         if self._driver:
             self._driver.on_gradients()
 
     @override
-    def on_before_optimizer_step(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
-    ) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: "pl.LightningModule", optimizer: Optimizer) -> None:
         if self._driver:
             self._driver.before_update(optimizer)
 
     @override
-    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        if self._driver and self._metrics:
-            self._driver.on_batch_end()
-            if not self._driver.engine.window:
-                self._metrics.after_step()
-
-    @override
-    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._driver:
-            self._driver.verify()
-            self._driver.engine.pause_metrics(ends_epoch=False)
-
-    @override
-    def on_validation_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, *args: Any, **kw: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *args: Any, **kw: Any) -> None:
         if self._metrics:
             self._metrics.on_validation_output(outputs)
 
     @override
-    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: "pl.LightningModule") -> None:
         if self._metrics:
             self._metrics.after_validation()
 
     @override
-    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: "pl.LightningModule") -> None:
         if self._metrics:
             self._metrics.after_epoch()
 
     @override
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._driver:
-            self._driver.on_epoch_end()
-
-    @override
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._driver and self._metrics:
-            self._driver.settle()
-            self._driver.verify()
+    def on_train_end(self, trainer: Trainer, pl_module: "pl.LightningModule") -> None:
+        if self._metrics:
             self._metrics.after_epoch()
 
     @override
-    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: "pl.LightningModule", checkpoint: Any) -> None:
         """Keep poison out of a checkpoint that is saved by hand after the guard gave up."""
         if self._left_poisoned is not None and StateCheck(ModelIndex(pl_module)).find(trainer.optimizers):
             raise NonFiniteError(self._left_poisoned)
 
     @override
-    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: "pl.LightningModule", exception: BaseException) -> None:
         if isinstance(exception, NonFiniteError):
             self._left_poisoned = exception.incident
         self._finish(is_interrupted=True)
 
     @override
-    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: "pl.LightningModule") -> None:
         self._finish()
 
     @override
-    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: "pl.LightningModule", stage: str) -> None:
         if stage == "fit":
             self._finish()
 
@@ -245,9 +244,33 @@ class NaNGuard(_Callback):
             driver.interrupt()
         else:
             driver.finish()
-        driver.engine.reporter.summary(self._ledger)
+        driver.reporter.summary(has_returned=not is_interrupted)
 
-    def _on_incident(self, incident: Incident) -> None:
-        if self._metrics:
-            self._metrics.publish()
-        self.on_incident(incident)
+
+class EnvironmentGuard(NaNGuard):
+    """A guard that steps aside for any other, which it can see only once the Trainer is set up."""
+
+    def __init__(self, setting: str) -> None:
+        options = Options() if setting.lower() in ("1", "true", "yes", "on") else read_options(setting)
+        super().__init__(**vars(options))
+        self._setting = setting
+        self._is_chosen = False
+
+    @property
+    @override
+    def state_key(self) -> str:
+        # Until then the key must be unique, or the Trainer refuses two guards.
+        return super().state_key if self._is_chosen else f"NaNGuard-{id(self)}"
+
+    @override
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        guards = [callback for callback in trainer.callbacks if isinstance(callback, NaNGuard)]
+        winner = next((guard for guard in guards if not isinstance(guard, EnvironmentGuard)), guards[0])
+        if winner is not self:
+            self._is_chosen = False
+            trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
+            return
+        self._is_chosen = True
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit" and trainer.is_global_zero:
+            console.say(f"NaNGuard is on (NANGUARD={self._setting}).", logging.INFO)

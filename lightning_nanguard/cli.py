@@ -9,14 +9,16 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-from lightning_nanguard import __version__
+from lightning_nanguard.base import text
+from lightning_nanguard.base.version import __version__
 from lightning_nanguard.incident import Incident, cause_of
-from lightning_nanguard.reporting import text
+from lightning_nanguard.reporting import brief
 
 SUCCESS, STILL_FAILS, COULD_NOT_RUN = 0, 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
     arguments = _parser().parse_args(argv)
     try:
         return arguments.run(arguments)
@@ -29,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _describe(error: Exception) -> str:
-    """The guard's own errors explain themselves. Any other gets its type and the line that raised it."""
+    """Word an error. The guard's own explain themselves; any other gets its type and the line that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     is_own = frames[-1].filename.startswith(os.path.dirname(__file__) + os.sep)
     if isinstance(error, OSError) or (is_own and isinstance(error, ValueError)):
@@ -100,16 +102,16 @@ def _report(arguments: argparse.Namespace) -> int:
         return SUCCESS
     print(text.count(total, "incident"))
     for group in ordered:
-        print(f"{len(group):>7} x {text.cause(group[0])}, steps {group[0].global_step} to {group[-1].global_step}")
+        print(f"{len(group):>7} x {brief.cause(group[0])}, steps {group[0].global_step} to {group[-1].global_step}")
     for group in ordered:
         print(f"\n{group[0]}")
     return SUCCESS
 
 
 def _replay(arguments: argparse.Namespace) -> int:
-    from lightning_nanguard.diagnosis.bundle import load
+    from lightning_nanguard.bundles.format import load
+    from lightning_nanguard.bundles.references import build_loss, build_model
     from lightning_nanguard.offline import replay
-    from lightning_nanguard.references import build_loss, build_model
 
     # The user's code may print, and JSON needs stdout to itself.
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):

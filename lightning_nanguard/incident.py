@@ -1,16 +1,23 @@
-"""What the guard tells its user: plain frozen records."""
+"""What the guard tells its user: plain frozen records, and their layout as a report."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from lightning_nanguard.reporting import text
+from lightning_nanguard.base import text
 
 FORMAT_VERSION = 1
 
 Check = Literal["loss", "gradient", "grad_norm", "buffer", "parameter", "optimizer", "spike"]
 Outcome = Literal["skipped", "rolled_back", "stopped", "raised", "warned"]
 Phase = Literal["input", "parameter", "buffer", "forward", "backward", "grad_norm", "optimizer"]
+_VERBS = {
+    "skipped": "skipped step",
+    "rolled_back": "rolled back at step",
+    "stopped": "stopped at step",
+    "raised": "gave up at step",
+    "warned": "found a bad step",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,10 +88,10 @@ class Incident:
         return {"version": FORMAT_VERSION, **_to_plain(self)}
 
     def __str__(self) -> str:
-        return text.report(self)
+        return text.as_text(headline(self), _lines(self))
 
     def _repr_html_(self) -> str:
-        return text.html_report(self)
+        return text.as_html(headline(self), _lines(self))
 
 
 class NonFiniteError(RuntimeError):
@@ -110,6 +117,7 @@ def incident_from_dict(record: Mapping[str, Any]) -> Incident:
 
 
 def require_version(record: Any, newest: int, what: str) -> None:
+    """Raise ``ValueError`` unless a stored record has a format version that this release reads."""
     version = record.get("version") if isinstance(record, Mapping) else None
     if not isinstance(version, int) or version < 1:
         raise ValueError(f"the {what} has no format version")
@@ -120,8 +128,34 @@ def require_version(record: Any, newest: int, what: str) -> None:
         )
 
 
-def with_note(incident: Incident, label: str, note: str) -> Incident:
-    return replace(incident, notes=(*incident.notes, (label, note)))
+def headline(incident: Incident) -> str:
+    """Return the first line of the report."""
+    position = f"{incident.global_step} (epoch {incident.epoch}, batch {incident.batch_idx})"
+    return text.printable(f"NaNGuard {_VERBS.get(incident.outcome, incident.outcome)} {position}: {incident.summary}")
+
+
+def title(culprit: Culprit) -> str:
+    """Name a culprit in a few words, such as "div, in the forward pass of contrast"."""
+    if culprit.op is not None:
+        owner = "" if culprit.module is None else f" of {culprit.module or 'the root module'}"
+        name = f"{culprit.op}, in the {culprit.phase} pass{owner}"
+    else:
+        roles = {"input": "the input {}", "grad_norm": "the gradient of {}", "optimizer": "{}, in the optimizer's step"}
+        name = roles.get(culprit.phase, f"the {culprit.phase} {{}}").format(culprit.tensor)
+    return text.printable(name + (f", on rank {culprit.rank}" if culprit.rank else ""))
+
+
+def _lines(incident: Incident) -> Iterator[text.Line]:
+    culprit = incident.culprit
+    if culprit is not None:
+        yield "Culprit", title(culprit)
+        if culprit.file is not None:
+            yield "", f"{culprit.file}:{culprit.line}"
+        yield from culprit.evidence
+        yield "Fix", culprit.hint
+    if incident.parameters:
+        yield "Affected", text.some_of(incident.parameters, 4)
+    yield from incident.notes
 
 
 def cause_of(incident: Incident) -> tuple[Any, ...]:

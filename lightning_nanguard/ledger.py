@@ -7,7 +7,6 @@ from typing import Any
 from lightning_nanguard.checks.spikes import SpikeDetector
 from lightning_nanguard.incident import Incident, cause_of, incident_from_dict, require_version
 from lightning_nanguard.recovery.learning_rates import RateFactor
-from lightning_nanguard.reporting import console
 
 FORMAT_VERSION = 1
 MAX_INCIDENTS = 256
@@ -15,23 +14,28 @@ _COUNTERS = ("steps", "bad_steps", "skipped_steps", "dropped_steps", "rollbacks"
 
 
 class Ledger:
+    """The counters and incidents of a guard, over all its runs."""
+
     def __init__(self) -> None:
         self.steps = 0
-        """Good and bad."""
+        """The number of steps attempted."""
         self.bad_steps = 0
         self.skipped_steps = 0
         self.dropped_steps = 0
-        """By skips and by rollbacks."""
+        """The steps lost to skips and to rollbacks."""
         self.rollbacks = 0
         self.incidents: list[Incident] = []
         self.spikes: dict[int, SpikeDetector] = {}
         self.rate_factor = RateFactor()
 
     def record(self, incident: Incident, dropped_this_step: bool) -> None:
+        """Count an incident, and keep it."""
         self.bad_steps += 1
-        self.rollbacks += incident.restored_step is not None
-        self.skipped_steps += dropped_this_step and incident.restored_step is None
-        self.dropped_steps += dropped_this_step + incident.lost_steps
+        self.dropped_steps += incident.lost_steps + (1 if dropped_this_step else 0)
+        if incident.restored_step is not None:
+            self.rollbacks += 1
+        elif dropped_this_step:
+            self.skipped_steps += 1
         self.incidents.append(incident)
         if len(self.incidents) > MAX_INCIDENTS:
             del self.incidents[self._oldest_repeat()]
@@ -56,8 +60,8 @@ class Ledger:
             "spikes": {optimizer: detector.state_dict() for optimizer, detector in self.spikes.items()},
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
-        """Load all of it or, with a message, none of it. The user's checkpoint matters more than these records."""
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load all of it, or raise ``ValueError`` and load none of it."""
         try:
             require_version(state, FORMAT_VERSION, "state")
             counters = {name: int(state[name]) for name in _COUNTERS}
@@ -68,10 +72,9 @@ class Ledger:
             spikes = {int(optimizer): SpikeDetector() for optimizer in state["spikes"]}
             for detector, history in zip(spikes.values(), state["spikes"].values(), strict=True):
                 detector.load_state_dict(history)
+        except ValueError:
+            raise
         except Exception as error:
-            cause = str(error) if isinstance(error, ValueError) else f"the state is damaged ({error!r:.100})"
-            console.say(f"NaNGuard ignores its state in this checkpoint and counts afresh: {cause}.")
-            return False
+            raise ValueError(f"the state is damaged ({error!r:.100})") from error
         vars(self).update(counters, incidents=incidents, spikes=spikes)
         self.rate_factor.value = factor
-        return True

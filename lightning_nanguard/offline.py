@@ -4,31 +4,28 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
-from lightning_nanguard.checks.state import StateCheck
+from lightning_nanguard.base.batch_copies import BatchCopier
+from lightning_nanguard.base.host import Position, Step
+from lightning_nanguard.base.model import ModelIndex, ModelLike
+from lightning_nanguard.base.precision import Precision
+from lightning_nanguard.base.rng import RandomState
+from lightning_nanguard.bundles import format as bundles
+from lightning_nanguard.checks.failure import Failure, Sign
+from lightning_nanguard.checks.poison import StateCheck
 from lightning_nanguard.checks.window import MicroBatch
-from lightning_nanguard.diagnosis import bundle as bundles
-from lightning_nanguard.diagnosis import culprits
+from lightning_nanguard.diagnosis.attempts import reproduce
 from lightning_nanguard.diagnosis.debugger import stop_at
-from lightning_nanguard.diagnosis.investigator import add_rows, diagnosis_of, reproduce
-from lightning_nanguard.diagnosis.precision import Precision
-from lightning_nanguard.diagnosis.replay import Scene
+from lightning_nanguard.diagnosis.errors import blame_error
+from lightning_nanguard.diagnosis.findings import diagnose_poison
+from lightning_nanguard.diagnosis.investigator import diagnosis_of, with_rows_found
+from lightning_nanguard.hosts.lightning.training_step import lightning_package_of, without_a_fit
+from lightning_nanguard.hosts.plain.loss_step import LossFunction, LossStep
 from lightning_nanguard.incident import Incident
-from lightning_nanguard.model import ModelIndex, ModelLike
-from lightning_nanguard.plain.step import LossFunction, LossStep
 from lightning_nanguard.reporting import console, wording
-from lightning_nanguard.rng import RandomState
-from lightning_nanguard.run import Position, Step
-from lightning_nanguard.trainer.step import lightning_package_of, without_a_fit
-
-_SUMMARIES = {
-    "loss": "the loss is not finite",
-    "gradient": "the gradients are not finite although the loss is",
-    "grad_norm": "the gradient norm overflows although every gradient is finite",
-    "buffer": "the forward pass made a buffer non-finite",
-}
+from lightning_nanguard.reporting.cases import Case, SavedBundle, incident_of
+from lightning_nanguard.rerun.scene import Scene
 
 
 def diagnose(model: ModelLike, loss_fn: LossFunction, batch: Any) -> Incident | None:
@@ -48,10 +45,12 @@ def diagnose(model: ModelLike, loss_fn: LossFunction, batch: Any) -> Incident | 
     """
     index = ModelIndex(model)
     step = LossStep(loss_fn, index.device, Precision.current(index.device))
-    micro = MicroBatch.capture(batch, Position(0, 0, 0), RandomState.capture(index.device, index.generators))
+    rng = RandomState.capture(index.device, index.generators)
+    micro = MicroBatch.capture(batch, Position(0, 0, 0), rng, BatchCopier())
     if micro.missing:
-        raise ValueError(f"Can't run this step more than once: {micro.missing}.")
-    return _examine(Scene(model=index, step=step, window=[micro], parameters=list(index.parameters.values())), False)
+        raise ValueError(f"Can't run this step more than once: {wording.why_not_kept(micro.missing)}.")
+    case = _examine(Scene(model=index, step=step, window=[micro], parameters=list(index.parameters.values())))
+    return None if case is None else incident_of(case, index)
 
 
 def replay(
@@ -78,13 +77,14 @@ def replay(
         owners = (type(index.user_module), step.function)
         modules = [sys.modules[name] for owner in owners if (name := getattr(owner, "__module__", "")) in sys.modules]
         with bundles.unpacked(contents, index, step, modules) as scene:
-            incident = _examine(scene, debug)
-    differences = list(bundles.differences(contents, index))
-    if incident is None:
+            case = _examine(scene, debug)
+    differences = tuple(bundles.differences(contents, index))
+    if case is None:
         for difference in differences:
             console.say(f"NaNGuard: the replay may differ from the run: {difference}.")
         return None
-    return replace(incident, bundle=os.fspath(bundle), notes=(*incident.notes, *(("Note", d) for d in differences)))
+    case.bundle, case.differences = SavedBundle(os.fspath(bundle)), differences
+    return incident_of(case, index)
 
 
 @contextmanager
@@ -100,11 +100,15 @@ def _step_of(contents: dict[str, Any], model: ModelIndex, loss_fn: Callable[...,
         raise bundles.BundleError(f"The bundle comes from {source}, so it needs a loss function (loss_fn, or --loss).")
 
 
-def _examine(scene: Scene, debug: bool) -> Incident | None:
-    position, result = scene.window[scene.index].position._asdict(), reproduce(scene)
-    if result.check is None:
-        if result.error is not None:
+def _examine(scene: Scene, debug: bool = False) -> Case | None:
+    """Replay a step, and return what is wrong with it."""
+    position, result = scene.suspect.position, reproduce(scene)
+    if result.check is None and result.error is not None:
+        blamed = blame_error(scene, result)
+        if blamed is None:
             raise result.error
+        result = blamed
+    if result.check is None:
         if result.has_loss and not result.has_gradients:
             raise ValueError("The loss does not depend on this model's parameters. `loss_fn` must use `model`.")
         if not result.has_loss:
@@ -112,26 +116,20 @@ def _examine(scene: Scene, debug: bool) -> Incident | None:
         poison = StateCheck(scene.model).find()
         if poison is None:
             return None
-        culprit = culprits.of_poison(poison, scene.model, (), has_updated=False)
-        return Incident(**position, check=poison.check, outcome="warned", summary=poison.summary, culprit=culprit)
+        return Case(position=position, poison=poison, diagnosis=diagnose_poison(poison, scene.model, (), False))
 
-    diagnosis = diagnosis_of(result, scene)
-    culprit = diagnosis.culprit and add_rows(diagnosis.culprit, scene, result)
-    incident = Incident(
-        **position,
-        check=result.check,
-        outcome="warned",
-        summary=wording.REFUSED if result.was_refused else _SUMMARIES[result.check],
-        parameters=result.parameters,
-        culprit=culprit,
-        reproduced=True,
-        notes=(("Unknown", diagnosis.remark),) if culprit is None else (),
+    buffer = result.reach.name if result.reach and result.check == "buffer" else None
+    case = Case(
+        position=position,
+        failure=Failure(sign=Sign(result.check, tensor=buffer), index=scene.index, parameters=result.parameters),
+        error=result.error,
+        diagnosis=with_rows_found(diagnosis_of(result, scene), scene, result),
     )
     if debug:
-        console.show(incident)
+        console.show(incident_of(case, scene.model))
         site = (result.origin.root.site or result.origin.root.first_use) if result.origin else None
         if site is None:
             console.say("NaNGuard: no op is guilty, so there is nowhere to stop.")
         else:
             stop_at(scene, site, result.fill)
-    return incident
+    return case

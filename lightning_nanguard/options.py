@@ -3,7 +3,7 @@
 import difflib
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
@@ -14,7 +14,7 @@ LEAST_COUNTS = {"patience": 1, "max_consecutive_skips": 1, "max_rollbacks": 0, "
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """See :class:`~lightning_nanguard.NaNGuard` for what each one means."""
+    """A guard's options. :class:`~lightning_nanguard.NaNGuard` says what each one means."""
 
     action: Action = "auto"
     patience: int = 5
@@ -53,11 +53,17 @@ class Options:
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Options":
+        """Make options from keyword arguments, naming the nearest option for an unknown one."""
         names = [field.name for field in fields(cls)]
         for name in values:
             if name not in names:
                 raise TypeError(_unknown_option(name, names))
         return cls(**values)
+
+    @property
+    def keeps_empty_batches(self) -> bool:
+        """Whether an update goes ahead when its only fault is a NaN loss that added nothing to the gradients."""
+        return self.action in ("auto", "skip")
 
     @property
     def takes_snapshots(self) -> bool:
@@ -71,3 +77,14 @@ def _is_number(value: Any, kind: type) -> bool:
 def _unknown_option(name: str, names: Iterable[str]) -> str:
     (nearest,) = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)
     return f"Unknown option {name!r:.80}. Did you mean {nearest!r}? The options are {', '.join(names)}."
+
+
+def require_same(by_rank: Sequence[Options]) -> None:
+    """Raise ``ValueError`` unless every rank has the same options. Only ``dirpath`` may differ."""
+    for rank, options in enumerate(by_rank):
+        for name, value in vars(options).items():
+            if name != "dirpath" and value != (first := getattr(by_rank[0], name)):
+                raise ValueError(
+                    f"NaNGuard needs the same options on every rank, but `{name}` is {first!r} on rank 0 "
+                    f"and {value!r} on rank {rank}."
+                )

@@ -13,6 +13,10 @@ for name in ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_ligh
 ACCELERATORS = ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
 
 
+def pytest_unconfigure():
+    logging.disable()  # each LoopGuard that had an incident would print its summary as the process ends
+
+
 @pytest.fixture(params=ACCELERATORS)
 def accelerator(request):
     return request.param

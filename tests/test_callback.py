@@ -13,9 +13,20 @@ from lightning.pytorch.tuner import Tuner
 
 import lightning_nanguard
 from lightning_nanguard import NaNGuard, NonFiniteError, replay
+from lightning_nanguard._compat.patching import Wrapper
 from lightning_nanguard.options import Options
-from lightning_nanguard.patches import Wrapper
-from tests.helpers import QUIET, At, ManualNet, Net, assert_identical, fit, loader, make_batches, make_trainer, state_of
+from tests.support.helpers import (
+    QUIET,
+    At,
+    ManualNet,
+    Net,
+    assert_identical,
+    fit,
+    loader,
+    make_batches,
+    make_trainer,
+    state_of,
+)
 
 
 @pytest.mark.parametrize(

@@ -1,44 +1,16 @@
 """Small models with a known truth, most re-created from public bug reports. The truths are model-labelled."""
 
-import importlib.util
 import json
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from lightning_nanguard import NaNGuard, NonFiniteError
-from tests.helpers import make_trainer
+from lightning_nanguard import NaNGuard
+from tests.support.cases import load_case, train
 
 CASES = sorted((Path(__file__).parent / "cases").glob("*.py"))
 CPU_ONLY = ("gumbel_softmax_masked", "fp16_attention_overflow", "healthy_grad_scaler_warmup")  # by seed or autocast
-
-
-def load_case(path):
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    case = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(case)
-    return case
-
-
-def tensors(model, optimizers=()):
-    found = dict([*model.named_parameters(), *model.named_buffers()])
-    for i, optimizer in enumerate(optimizers):
-        for j, state in optimizer.state_dict()["state"].items():
-            found |= {f"optimizer{i}.{j}.{key}": value for key, value in state.items() if hasattr(value, "shape")}
-    return {name: tensor.detach().to_dense().cpu().clone() for name, tensor in found.items()}
-
-
-def train(case, *guard, **overrides):
-    model, loader, kwargs = case.build()
-    before, gave_up = tensors(model), False
-    trainer = make_trainer(*kwargs.pop("callbacks", []), *guard, **kwargs | overrides)
-    try:
-        trainer.fit(model, loader)
-    except NonFiniteError:
-        gave_up = True
-    return before, tensors(model, trainer.optimizers), gave_up
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)

@@ -1,22 +1,28 @@
 """Each private name that the guard relies on, so that a release which moves one fails here first."""
 
 import gc
-import random
+import inspect
+import threading
+import traceback
 import weakref
+from contextlib import ExitStack
+from functools import partial
 
 import lightning as L
-import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from torch import nn
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 from torchmetrics import CatMetric, SumMetric
 
+from lightning_nanguard._compat import frames, frameworks, lightning_state
 from lightning_nanguard._compat import lightning as trainers
 from lightning_nanguard._compat import torch as compat
-from lightning_nanguard._compat.random_state import GlobalGenerators
-from lightning_nanguard._compat.torchmetrics import MetricState
-from tests.helpers import NAN, At, ManualNet, Net, fit, make_batches, make_trainer
+from lightning_nanguard._compat.patching import wrapped
+from lightning_nanguard.state.metrics import SavedMetric
+from tests.support.helpers import NAN, At, ManualNet, Net, ema, fit, make_batches, make_trainer
 
 aten = torch.ops.aten
 
@@ -97,23 +103,11 @@ def test_storage_object_lives_as_long_as_its_memory():
     assert storage() is None
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_cached_generator_states_are_never_stale(seed):
-    recent, rng = GlobalGenerators(), random.Random(seed)
-    draws = [random.random, random.gauss, np.random.rand, np.random.randn, lambda: np.random.seed(seed), int, int]
-    for _ in range(300):
-        draw = rng.choice(draws)
-        draw(0, 1) if draw == random.gauss else draw()
-        assert recent.python_state() == random.getstate()
-        np.testing.assert_equal(recent.numpy_state(), np.random.get_state(legacy=False))
-    assert recent.python_state() is recent.python_state()
-
-
 @pytest.mark.parametrize("kind", [SumMetric, CatMetric])
 def test_metric_state(kind):
     metric = kind()
     metric.update(torch.tensor([2.0]))
-    state = MetricState(metric)
+    state = SavedMetric(metric)
     metric.update(torch.tensor([3.0]))
     metric.compute()
     state.restore()
@@ -143,9 +137,9 @@ def test_global_step(make):
 
 def test_logged_values():
     def log_and_forget(trainer, model):
-        forget = trainers.capture_logged(trainer)
+        saved = lightning_state.SavedLogs(trainer)
         model.log("extra", NAN)
-        forget(False)
+        saved.restore()
         trainers.callback_metrics(trainer)["mine"] = torch.ones(())
         trainers.progress_bar_metrics(trainer)["mine"] = 1
 
@@ -155,12 +149,95 @@ def test_logged_values():
 
 
 def test_callbacks_that_remember_a_step():
-    rewinds, saver, swa = [], ModelCheckpoint("ckpt"), StochasticWeightAveraging(0.01, 1)
-    capture = At([1], lambda trainer, model: rewinds.append(trainers.capture_callback_markers(trainer)))
+    saved, saver, swa = [], ModelCheckpoint("ckpt"), StochasticWeightAveraging(0.01, 1)
+    capture = At([1], lambda trainer, model: saved.append(lightning_state.SavedAveraging(swa, model)))
     trainer = fit(Net(scheduler=False), make_batches(3), capture, swa, saver, max_epochs=3, enable_checkpointing=True)
-    rewinds[0]()
-    assert (saver._last_global_step_saved, swa.n_averaged, swa._latest_update_epoch) == (2, 1, 0)
-    assert len(trainers.averaged_models(trainer)) == 1
+    saved[0].before_rollback()
+    saved[0].restore()
+    trainers.rewind_checkpoint_callbacks(trainer, 2)
+    assert (saver._last_global_step_saved, saved[0].count, swa.n_averaged) == (2, 1, 3)
+    assert len(lightning_state.averaged_models(trainer)) == 1
+
+
+def test_step_of_weight_averaging():
+    averaging = ema()
+    model = fit(Net(), make_batches(3), averaging).lightning_module
+    saved = lightning_state.SavedAveraging(averaging, model)
+    assert (saved.step, saved.count) == (3, 3)
+
+
+def test_loop_methods_lie_around_the_hooks():
+    events, stack = [], ExitStack()
+
+    def note(name, original, *args):
+        events.append(name)
+        return original(*args)
+
+    class Noting(L.Callback):
+        def on_train_start(self, trainer, model):
+            for name, (owner, method) in trainers.loop_methods(trainer)._asdict().items():
+                stack.enter_context(wrapped(owner, method, partial(note, name)))
+
+    class Validated(Net):
+        def validation_step(self, batch):
+            pass
+
+    hooks = ("on_train_batch_start", "on_train_batch_end", "on_validation_start", "on_train_epoch_end", "on_train_end")
+    model = Validated()
+    for hook in hooks:
+        setattr(model, hook, lambda *_, hook=hook: events.append(hook))
+    with stack:
+        fit(model, make_batches(1), Noting(), val=make_batches(1), num_sanity_val_steps=0)
+    assert events == [
+        *("before_batch", hooks[0], hooks[1], "after_batch"),
+        *("before_validation", hooks[2], "before_batch", "after_batch"),
+        *("before_epoch_end", hooks[3], "before_train_end", hooks[4]),
+    ]
+
+
+def test_marks_that_torch_leaves_on_its_objects():
+    from torch.distributed.fsdp import _common_utils, _flat_param
+
+    sources = inspect.getsource(_common_utils) + inspect.getsource(_flat_param)
+    assert all(mark in sources for mark in compat.FSDP_MARKS)
+    assert "self._comm_hooks" in (source := inspect.getsource(nn.parallel.DistributedDataParallel))
+    assert "_join_config" in source
+    assert compat.takes_hooks(torch.optim.SGD(nn.Linear(1, 1).parameters()))
+    assert {"_buffers", "_forward_hooks"} <= compat.MODULE_BOOKKEEPING
+    assert frameworks.hyperparameters_of(Net()) == {}
+
+
+def test_pruning_is_applied_afresh():
+    layer = prune.l1_unstructured(nn.Linear(2, 1), "weight", 1)
+    layer.weight_orig.data.fill_(3)
+    compat.reapply_pruning([layer])
+    assert sorted(layer.weight[0].tolist()) == [0, 3]
+
+
+def test_leaf_that_gets_its_gradient_and_the_frames_around_it():
+    class Watching(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            leaves.append(compat.accumulating_leaf())
+            codes.extend(frame.f_code for frame, _ in traceback.walk_stack(None))
+            return op(*args, **(kwargs or {}))
+
+    leaves, codes, weight = [], [], torch.ones(2, requires_grad=True)
+    with Watching():
+        checkpoint(torch.exp, weight, use_reentrant=False).sum().backward()
+    assert (leaves[0], leaves[-1] is weight) == (None, True)
+    assert all(
+        any(map(test, codes)) for test in (frames.starts_backward, frames.recomputes_forward, frames.is_plumbing)
+    )
+
+
+def test_frames_of_other_threads():
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    names = [frame.f_code.co_name for frame in compat.frames_of_other_threads()]
+    done.set()
+    assert "run" in names
+    assert "test_frames_of_other_threads" not in names
 
 
 def test_manual_optimization_and_attaching():

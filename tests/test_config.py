@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from lightning_nanguard import NaNGuard
+from lightning_nanguard.base.options_file import read_options
 from lightning_nanguard.options import Options
-from lightning_nanguard.options_file import read_options
-from tests.helpers import QUIET, ROOT, L, Net, fit, loader, make_batches, run_python
+from tests.support.helpers import QUIET, ROOT, L, Net, fit, loader, make_batches, run_python
 
 EXAMPLES = ROOT / "examples"
 CLEAN = "action: skip\nrollback_lr_factor: 0.1\npatience: 10\nspikes: true\ndiagnose: false\n"
@@ -131,7 +131,8 @@ def test_shared_callback_list_and_a_resume_into_code(monkeypatch):
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-be"),
-        f"# réglages\n---\n{CLEAN}".encode("cp1252"),
+        f"# réglages\n---\n{CLEAN}".encode(),
+        CLEAN.encode("utf-32"),
         b"action: Skip  # note\nrollback_lr_factor: 1e-1\npatience: '10'\nspikes: yes\ndiagnose: off",
         b'{"action": "SKIP", "rollback_lr_factor": "0.1", "patience": 010, "spikes": "On", "diagnose": "no"}',
         CLEAN.encode() + b"dirpath:\nsnapshot_memory_gb: None\nsnapshot_every: 1e2",
@@ -172,4 +173,10 @@ def test_bad_options_file_names_the_file_and_the_cause(text, cause):
     if text is not None:
         Path("options.yaml").write_text(text)
     with pytest.raises(ValueError, match=rf"'options\.yaml'.*{cause}"):
+        read_options("options.yaml")
+
+
+def test_options_file_in_a_legacy_code_page_is_refused():
+    Path("options.yaml").write_bytes(f"# réglages\n{CLEAN}".encode("cp1252"))
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
         read_options("options.yaml")

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from lightning_nanguard import NaNGuard
+from lightning_nanguard.base.options_file import read_options
 from lightning_nanguard.options import Options
-from lightning_nanguard.options_file import read_options
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

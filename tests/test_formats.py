@@ -1,12 +1,14 @@
 """What earlier releases stored still opens. The files in data/ never change; a new version adds its own."""
 
 import json
+import pickle
+import re
 
 import torch
 
 from lightning_nanguard import NaNGuard, replay
 from lightning_nanguard.reporting.files import parse_journal
-from tests.helpers import ROOT, Net, fit, make_batches
+from tests.support.helpers import ROOT, Net, fit, make_batches
 
 DATA = ROOT / "tests" / "data"
 
@@ -34,3 +36,26 @@ def test_state_version_1():
     fit(Net(), make_batches(2), guard, ckpt_path="run.ckpt")
     assert guard.state_dict().items() >= state.items()
     assert (len(guard.incidents), state["rollbacks"], state["lr_factor"]) == (3, 1, 0.5)
+
+
+def test_checkpoint_of_release_0_1_0():
+    guard = NaNGuard()
+    trainer = fit(Net(), make_batches(2, [0]), guard, ckpt_path=DATA / "checkpoint-0.1.0.ckpt", max_epochs=2)
+    assert [incident.outcome for incident in guard.incidents] == ["skipped", "rolled_back", "skipped"]
+    assert (trainer.global_step, guard.state_dict()["lr_factor"]) == (6, 0.5)
+
+
+def test_pickled_guard_of_release_0_1_0():
+    guard = pickle.loads((DATA / "guard-0.1.0.pickle").read_bytes())
+    assert (guard._options.patience, guard.incidents[0].culprit.rows) == (7, (3,))
+    assert len(guard.state_dict()["spikes"][0]["the loss"]) == 7
+    fit(Net(), make_batches(3, [1]), guard)
+    assert [incident.outcome for incident in guard.incidents] == ["skipped", "rolled_back", "skipped"]
+
+
+def test_pickle_names_no_class_but_the_guards_own():
+    guard = NaNGuard(spikes=True)
+    fit(Net(), make_batches(3, [1]), guard)
+    assert re.findall(rb"clightning_nanguard[.\w]*\n\w+", pickle.dumps(guard, 0)) == [
+        b"clightning_nanguard.callback\nNaNGuard"
+    ]

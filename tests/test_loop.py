@@ -10,90 +10,9 @@ from lightning.fabric.loggers import CSVLogger
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_nanguard import LoopGuard, NonFiniteError
-from tests.helpers import NAN, ROOT, Net, assert_identical, culprit_line, is_finite, make_batches, without
-from tests.reporting.test_loggers import events_in
-
-
-class Loop:
-    """The same loop with a guard, and without one if `options` is None."""
-
-    def __init__(self, options=None, window=1, scale=None, fabric=None, dropout=0.0, device="cpu", wrap=None):
-        self.net = self.model = Net(dropout=dropout).to(device)
-        self.optimizer = torch.optim.Adam(self.net.parameters(), lr=0.01)
-        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
-        self.scaler = torch.amp.GradScaler(device, scale or 1.0, growth_interval=3, enabled=bool(scale))
-        self.window, self.fabric, self.device = window, fabric, device
-        if fabric is not None:
-            self.model, self.optimizer = fabric.setup(self.net, self.optimizer)
-        elif wrap is not None:
-            self.model = wrap(self.net)
-        extras = {"scaler": self.scaler} if fabric is None else {"fabric": fabric}
-        self.guard = None
-        if options is not None:
-            self.guard = LoopGuard(self.model, self.optimizer, scheduler=self.scheduler, **extras, **options)
-
-    def loss(self, batch):
-        batch = {key: value.to(self.device) for key, value in batch.items()}
-        return (self.model(batch) - batch["y"]).square().mean() / self.window
-
-    def backward(self, batch, accumulate):
-        with torch.autocast(self.device, torch.float16, enabled=self.scaler.is_enabled()):
-            if self.guard is not None:
-                self.step = self.guard.backward(self.loss, batch, accumulate=accumulate)
-                return self.step.ok
-            loss = self.loss(batch)
-        self.scaler.scale(loss).backward() if self.fabric is None else self.fabric.backward(loss)
-        return not accumulate
-
-    def run(self, batches, regardless=False):
-        for index, batch in enumerate(batches):
-            if index % self.window == 0:
-                self.optimizer.zero_grad()
-            if self.backward(batch, accumulate=(index + 1) % self.window != 0) or regardless:
-                self.scaler.unscale_(self.optimizer)
-                torch.nn.utils.clip_grad_norm_(self.net.parameters(), 1.0)
-                self.scaler.step(self.optimizer)
-                self.scaler.update()
-                self.scheduler.step()
-        return self
-
-    def state(self):
-        return [part.state_dict() for part in (self.net, self.optimizer, self.scheduler, self.scaler)]
-
-
-SETUPS = {
-    "plain": lambda device: {"device": device},
-    "accumulation": lambda device: {"device": device, "window": 3},
-    "scaler": lambda device: {"device": device, "scale": 256.0},
-    "calibrating_scaler": lambda device: {"device": device, "scale": 2.0**20, "window": 3},
-    "fabric": lambda device: {"device": device, "fabric": L.Fabric(accelerator=device, devices=1)},
-    "fabric_bf16": lambda device: {"fabric": L.Fabric(accelerator="cpu", precision="bf16-mixed")},
-}
-
-
-@pytest.fixture(params=SETUPS)
-def setup(request, accelerator):
-    if accelerator == "mps" and "scaler" in request.param:
-        pytest.skip("MPS lacks this precision")
-    return lambda: SETUPS[request.param](accelerator)
-
-
-def test_healthy_loop_is_untouched(setup):
-    guarded = Loop({"snapshot_every": 2}, dropout=0.3, **setup()).run(make_batches(18))
-    after = torch.rand(1)
-    plain = Loop(dropout=0.3, **setup()).run(make_batches(18))
-    assert_identical((guarded.state(), after), (plain.state(), torch.rand(1)))
-    assert not guarded.guard.incidents
-
-
-@pytest.mark.parametrize("kind", ["input", "backward"])
-@pytest.mark.parametrize("action", ["skip", "rollback"])
-def test_dropped_step_leaves_no_trace(setup, action, kind):
-    guarded = Loop({"action": action, "snapshot_every": 2}, **setup()).run(make_batches(18, [9], kind))
-    window = guarded.window
-    dropped = range(9 - window * (action == "rollback"), 9 + window)
-    assert_identical(guarded.state(), Loop(**setup()).run(without(make_batches(18), dropped)).state())
-    assert [(i.batch_idx, i.culprit.phase, i.culprit.rows) for i in guarded.guard.incidents] == [(9, kind, (3,))]
+from tests.support.boards import events_in
+from tests.support.helpers import NAN, ROOT, Net, assert_identical, culprit_line, is_finite, make_batches, without
+from tests.support.hosts import Loop
 
 
 @pytest.mark.parametrize("scale", [None, 256.0])
@@ -117,14 +36,6 @@ def test_stop_raise_and_warn():
     assert Loop({"action": "warn"}).run(make_batches(2, [1])).step.ok
     with pytest.raises(NonFiniteError):
         Loop({"action": "raise"}).run(make_batches(2, [1]))
-
-
-def test_verify_restores_the_last_snapshot():
-    loop = Loop({"snapshot_every": 3}).run(make_batches(5))
-    assert loop.guard.verify() is None
-    loop.net.head.bias.data.fill_(NAN)
-    assert loop.guard.verify().restored_step == 3
-    assert_identical(loop.state(), Loop().run(make_batches(3)).state())
 
 
 def test_lr_factor_applies_to_the_updates():

@@ -9,7 +9,7 @@ import torch
 from benchmarks import models
 from benchmarks.overhead import Module
 from lightning_nanguard import NaNGuard
-from tests.helpers import ROOT, culprit_line, fit, is_finite, run_python
+from tests.support.helpers import ROOT, culprit_line, fit, is_finite, run_python
 
 pytestmark = pytest.mark.slow
 

@@ -1,22 +1,15 @@
 """Private Lightning names. They are the same under both import names."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_nanguard.patches import patched
+from lightning_nanguard._compat.patching import patched
 
 Trainer = Any  # from lightning.pytorch or from pytorch_lightning
-
-_STEP_MARKERS = ("_latest_update_step", "_latest_update_epoch", "n_averaged")
-
-
-def callbacks(trainer: Trainer) -> list[Any]:
-    return trainer.callbacks
 
 
 def is_accumulating(trainer: Trainer) -> bool:
@@ -33,6 +26,7 @@ def batch_index(trainer: Trainer) -> int:
 
 
 def logger_step(trainer: Trainer) -> int:
+    """Return the step that the loggers use, which dropped steps don't hold back."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
@@ -41,7 +35,7 @@ def should_log(trainer: Trainer) -> bool:
 
 
 def callback_metrics(trainer: Trainer) -> dict[str, Tensor]:
-    """Unlike the public property, this never computes or syncs a metric."""
+    """Return the live table of callback metrics. Unlike the public property, this never computes or syncs one."""
     return trainer._logger_connector._callback_metrics
 
 
@@ -64,7 +58,7 @@ def set_global_step(trainer: Trainer, step: int) -> None:
 
 
 def cancel_next_increment(trainer: Trainer) -> None:
-    """Lightning counts an optimizer step as completed once the strategy returns."""
+    """Keep a dropped step out of ``global_step``, which Lightning raises once the strategy returns."""
     progress = _step_progress(trainer)
     progress.total.completed -= 1
     progress.current.completed -= 1
@@ -75,62 +69,41 @@ def scheduler_updates(trainer: Trainer) -> tuple[object, str]:
     return trainer.fit_loop.epoch_loop, "update_lr_schedulers"
 
 
-def averaged_models(trainer: Trainer) -> list[nn.Module]:
-    averages = (getattr(callback, "_average_model", None) for callback in trainer.callbacks)
-    return [average for average in averages if isinstance(average, nn.Module)]
+def is_a(value: object, *class_names: str) -> bool:
+    """Test for a class by name, since each exists under both of Lightning's import names."""
+    return any(kind.__name__ in class_names for kind in type(value).__mro__)
 
 
-def capture_callback_markers(trainer: Trainer) -> Callable[[], None]:
-    """Return a function that rewinds the callbacks that remember a ``global_step``."""
-    step = trainer.global_step
-    markers = [
-        (callback, name, value.clone() if isinstance(value, Tensor) else value)
-        for callback in trainer.callbacks
-        if hasattr(callback, "_average_model")
-        for name, value in vars(callback).items()
-        if name in _STEP_MARKERS
-    ]
+class LoopMethods(NamedTuple):
+    """The owner and name of the methods that Lightning calls just before or just after all the hooks of an event."""
 
-    def rewind() -> None:
-        for callback, name, value in markers:
-            if isinstance(getattr(callback, name), Tensor):
-                getattr(callback, name).fill_(value or 0)
-            else:
-                setattr(callback, name, value)
-        for callback in trainer.callbacks:
-            if getattr(callback, "_last_global_step_saved", 0) > step:
-                callback._last_global_step_saved = step
-
-    return rewind
+    before_batch: tuple[object, str]
+    after_batch: tuple[object, str]
+    before_validation: tuple[object, str]
+    before_epoch_end: tuple[object, str]
+    before_train_end: tuple[object, str]
 
 
-def capture_logged(trainer: Trainer, agree: Callable[[Iterable[str]], set[str]] = set) -> Callable[[bool], None]:
-    """``self.log`` updates its running values out of place, so a shallow copy of each is a snapshot.
+def loop_methods(trainer: Trainer) -> LoopMethods:
+    connector, loop = trainer._logger_connector, trainer.fit_loop
+    return LoopMethods(
+        before_batch=(connector, "on_batch_start"),
+        after_batch=(connector, "on_batch_end"),
+        before_validation=(loop.epoch_loop.val_loop, "run"),
+        before_epoch_end=(loop, "on_advance_end"),
+        before_train_end=(loop, "on_run_end"),
+    )
 
-    Lightning syncs them by position, so the ranks must ``agree`` on which ones to forget.
-    """
-    results = trainer.fit_loop.epoch_loop._results
-    saved = {key: metric.__dict__.copy() for key, metric in results.items()} if results else {}
 
-    def forget(only_nonfinite: bool) -> None:
-        keys = set(results)
-        if only_nonfinite:
-            keys &= agree(key for key in keys if results[key].is_tensor and not results[key].value.isfinite().all())
-        for key in keys:
-            metric = results[key]
-            if key in saved:
-                vars(metric).update(saved[key], _computed=None)
-            else:
-                del results[key]
-                for name in (metric.meta.name, metric.meta.forked_name(True)):
-                    for shown in (callback_metrics(trainer), progress_bar_metrics(trainer)):
-                        if name in shown and not torch.as_tensor(shown[name]).isfinite().all():
-                            del shown[name]
-
-    return forget
+def rewind_checkpoint_callbacks(trainer: Trainer, step: int) -> None:
+    """Keep each ModelCheckpoint from remembering a step that a rollback has undone."""
+    for callback in trainer.callbacks:
+        if is_a(callback, "ModelCheckpoint"):
+            callback._last_global_step_saved = min(callback._last_global_step_saved, step)
 
 
 def current_hook(module: Any) -> str | None:
+    """Return the name of the running hook, by which ``self.log`` chooses its defaults."""
     return module._current_fx_name
 
 
@@ -139,12 +112,20 @@ def set_current_hook(module: Any, name: str | None) -> None:
 
 
 def optimizer_wrappers(trainer: Trainer) -> list[Any]:
+    """Return the objects that ``self.optimizers()`` gives a module."""
     return trainer.strategy._lightning_optimizers
 
 
 def untoggled_flags(module: Any) -> dict[Tensor, bool]:
     """Return what ``requires_grad`` was before ``toggle_optimizer``."""
     return dict(module._param_requires_grad_state)
+
+
+def untoggle(module: Any) -> None:
+    """Undo a ``toggle_optimizer`` whose step ended early."""
+    for parameter, requires_grad in untoggled_flags(module).items():
+        parameter.requires_grad_(requires_grad)
+    module._param_requires_grad_state = {}
 
 
 @contextmanager
@@ -159,7 +140,7 @@ def attached(module: Any, trainer: Trainer, epoch: int, step: int) -> Iterator[N
 
 @contextmanager
 def inside_fabric_backward() -> Iterator[None]:
-    """Fabric refuses a backward pass that didn't go through it."""
+    """Let a replay's backward pass through Fabric's check, which refuses any that it didn't start."""
     with ExitStack() as stack:
         for name in ("lightning.fabric.wrappers", "lightning_fabric.wrappers"):
             if name in sys.modules:
@@ -168,5 +149,4 @@ def inside_fabric_backward() -> Iterator[None]:
 
 
 def unwrap_fabric_optimizer(optimizer: Any) -> Any:
-    is_wrapped = any(kind.__name__ == "_FabricOptimizer" for kind in type(optimizer).__mro__)
-    return optimizer.optimizer if is_wrapped else optimizer
+    return optimizer.optimizer if is_a(optimizer, "_FabricOptimizer") else optimizer

@@ -1,12 +1,16 @@
 """Private torch names."""
 
 import sys
+import threading
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -19,10 +23,12 @@ foreach_copy = torch._foreach_copy_
 WRAPPED_CHILDREN = frozenset(
     {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_original_module"}
 )
+FSDP_MARKS = ("_fsdp_flattened", "_is_flat_param")
 COLLECTIVE_NAMESPACES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_dtensor"})
 
 
 def group_by_device_and_dtype(tensors: list[Tensor]) -> Iterator[tuple[torch.dtype, list[Tensor], list[int]]]:
+    """Yield the dtype, the tensors and their positions, for each list that one foreach op can take."""
     if tensors:
         groups: Any = torch._C._group_tensors_by_device_and_dtype([tensors], True)  # type: ignore[list-item]
         for (_, dtype), ((group,), indices) in groups.items():
@@ -43,6 +49,7 @@ def is_persistent(module: nn.Module, buffer_name: str) -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
+    """Return the count of in-place writes to a tensor."""
     return tensor._version
 
 
@@ -65,18 +72,19 @@ def is_distributed_wrapper(kind: type) -> bool:
 
 
 def local_shard(tensor: Any) -> Tensor:
+    """Return this rank's part of a distributed tensor, and any other tensor as it is."""
     while type(tensor) is not Tensor and is_distributed_wrapper(type(tensor)):
         tensor = tensor._local_tensor if is_dtensor_type(type(tensor)) else tensor.wait()
     return tensor
 
 
 def is_flattened_by_fsdp(parameter: Tensor) -> bool:
-    return getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False)
+    return any(vars(parameter).get(mark) for mark in FSDP_MARKS)
 
 
-def communication_states(wrapper: nn.Module) -> list[object]:
+def communication_states(wrapper: Any) -> list[object]:
     """Return the state objects of a DDP wrapper's communication hooks."""
-    return [state for _, state in getattr(wrapper, "_comm_hooks", ())]
+    return [state for _, state in wrapper._comm_hooks]
 
 
 def is_joining(wrapper: Any) -> bool:
@@ -95,7 +103,8 @@ def scale_of(scaler: Any) -> Tensor | None:
 
 
 def unscales_in_step(optimizer: object) -> bool:
-    return getattr(optimizer, "_step_supports_amp_scaling", False)
+    """Say whether a GradScaler leaves the unscaling to this optimizer, as it does for fused ones."""
+    return hasattr(optimizer, "_step_supports_amp_scaling") and optimizer._step_supports_amp_scaling
 
 
 def next_node_number() -> int:
@@ -127,12 +136,14 @@ def is_operator(op: object) -> bool:
 
 
 def force_eager() -> AbstractContextManager[Any]:
+    """Run compiled code uncompiled for a while. Before torch 2.6 this does nothing."""
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("force_eager")
     return nullcontext()
 
 
 def is_compiled(modules: Sequence[nn.Module]) -> bool:
+    """Say whether ``torch.compile`` has been applied to any of these modules, in any of its forms."""
     return any(
         "_orig_mod" in module._modules
         or module._compiled_call_impl is not None
@@ -143,3 +154,32 @@ def is_compiled(modules: Sequence[nn.Module]) -> bool:
 
 
 _STEP_METHODS = ("forward", "training_step")
+
+
+def reapply_pruning(modules: Sequence[nn.Module]) -> None:
+    """Compute each pruned weight afresh, which ``torch.nn.utils.prune`` does only at the next forward pass."""
+    for module in modules:
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod):
+                hook(module, ())
+
+
+def accumulating_leaf() -> Tensor | None:
+    """Return the tensor whose ``grad`` autograd is writing at this moment, if any."""
+    node = torch._C._current_autograd_node()
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def frames_of_other_threads() -> Iterator[FrameType]:
+    for thread, innermost in sys._current_frames().items():
+        if thread != threading.get_ident():
+            yield from (frame for frame, _ in traceback.walk_stack(innermost))
+
+
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
+"""The attributes that every module has: its tables of parameters, buffers, children and hooks."""
+
+
+def takes_hooks(optimizer: object) -> bool:
+    """Say whether an optimizer has run torch's constructor, which wrappers such as Accelerate's skip."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import NamedTuple, get_args
 
+from lightning_nanguard.base.tensors import Kind
 from lightning_nanguard.incident import Check
-from lightning_nanguard.tensors import Kind
 
 
 @dataclass(frozen=True)
@@ -19,25 +19,57 @@ class BadInput:
     is_suspect: bool = True
 
 
+class LargestGradient(NamedTuple):
+    """The parameter that adds most to a total norm that overflows."""
+
+    norm: float
+    parameter: str
+    rank: int = 0
+
+
+class Spike(NamedTuple):
+    """A finite value far above the recent ones."""
+
+    name: str
+    value: float
+    usual: float
+
+
+class Sign(NamedTuple):
+    """One thing that is wrong with a step."""
+
+    check: Check
+    kind: Kind | None = None
+    tensor: str | None = None
+    """The buffer or the optimizer's setting, if the check is of one."""
+    was_there_before: bool = False
+    spike: Spike | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Failure:
     """A bad step."""
 
-    check: Check
-    summary: str
+    sign: Sign
+    """What showed first."""
     index: int
     """The guilty micro-batch of the window."""
     parameters: tuple[str, ...] = ()
     buffers: tuple[str, ...] = ()
     """Those that this step made non-finite."""
     inputs: tuple[BadInput, ...] = ()
-    largest: tuple[float, str, int] | None = None
-    """The norm, name and rank of the largest gradient, if all are finite."""
+    largest: LargestGradient | None = None
     ranks: tuple[int, ...] = ()
     """Those on which this check failed."""
     may_be_calibration: bool = False
+    is_loss_only: bool = False
+    """Whether nothing but a loss is wrong, on any rank."""
     was_applied: bool = False
-    """The strategy made the update before the guard could object."""
+    """Whether the framework made the update before the guard could object."""
+
+    @property
+    def check(self) -> Check:
+        return self.sign.check
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +83,8 @@ class Poison:
     """The parameter or buffer that it is, or that it belongs to."""
     parameters: tuple[str, ...] = ()
     rank: int = 0
-
-    @property
-    def summary(self) -> str:
-        others = len(set(self.parameters) - {self.owner})
-        return f"{self.tensor} is {self.kind}" + (f", and {others} more parameters are affected" if others else "")
+    untrained: tuple[str, ...] = ()
+    """All the poisoned tensors, if they lie only in parts that no optimizer trains, such as an EMA copy."""
 
 
 def merge_failures(by_rank: list[Failure | None]) -> Failure:
@@ -65,13 +94,15 @@ def merge_failures(by_rank: list[Failure | None]) -> Failure:
     first = min(failures, key=lambda f: (f.may_be_calibration, f.index, get_args(Check).index(f.check)))
     return replace(
         first,
-        parameters=union(failure.parameters for failure in failures) or (largest[1:2] if largest else ()),
+        parameters=union(failure.parameters for failure in failures) or ((largest.parameter,) if largest else ()),
         buffers=union(failure.buffers for failure in failures),
         inputs=tuple(found for failure in failures for found in failure.inputs),
         largest=largest,
         ranks=tuple(rank for f in failures if (f.check, f.index) == (first.check, first.index) for rank in f.ranks),
+        is_loss_only=all(failure.is_loss_only for failure in failures),
     )
 
 
 def union(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
+    """Join lists of names, keeping their order and each name once."""
     return tuple(dict.fromkeys(name for group in groups for name in group))

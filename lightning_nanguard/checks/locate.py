@@ -3,72 +3,89 @@
 import math
 from collections.abc import Collection, Iterator
 
+import torch
 from torch.optim import Optimizer
 
-from lightning_nanguard.checks.failure import BadInput, Failure
+from lightning_nanguard.base.host import Host
+from lightning_nanguard.base.tensors import nonfinite_kind
+from lightning_nanguard.checks.failure import BadInput, Failure, LargestGradient, Sign
 from lightning_nanguard.checks.norms import norm_limit, read
 from lightning_nanguard.checks.reading import Reading
-from lightning_nanguard.checks.state import kind_of
-from lightning_nanguard.checks.window import MicroBatch, Window
-from lightning_nanguard.incident import Check
-from lightning_nanguard.run import Run
-from lightning_nanguard.tensors import nonfinite_kind
+from lightning_nanguard.checks.window import MicroBatch, UsualInput, Window
 
 
 def locate_failure(
-    run: Run, window: Window, optimizer: Optimizer | None, reading: Reading, usual_inputs: Collection[tuple[str, bool]]
+    host: Host, window: Window, optimizer: Optimizer | None, reading: Reading, usual_inputs: Collection[UsualInput]
 ) -> Failure | None:
     """Return what this rank saw by itself, if anything."""
-    signs = list(_signs(window, optimizer, reading))
-    scaler_may_cure = run.scaler is not None and [check for _, check, _ in signs] == ["gradient"]
-    if run.scaler is not None and not scaler_may_cure:
-        signs = [sign for sign in signs if sign[1] != "gradient"]  # an earlier micro-batch may only be calibration
+    signs = list(reading.signs())
     if not signs:
         return None
-    index, check, summary = min(signs, key=lambda sign: sign[0])
-    rank = run.ranks.rank
-    names = tuple(run.model.name_of(reading.parameters[i]) for i in reading.bad_gradients)
-    largest = None
+    is_loss_only = [sign.check for sign in signs] == ["loss"]
+    real_faults = [sign for sign in signs if host.scaler is None or not _may_come_from_scale(sign, window, reading)]
+    # Beside a real fault, an overflow in an earlier micro-batch may be only the scaler's calibration.
+    located = [(_first_showing(sign, window, optimizer, reading), sign) for sign in real_faults or signs]
+    index, sign = min(located, key=lambda pair: pair[0])
+    rank, largest = host.ranks.rank, None
     if reading.overflowed and reading.norms:
-        norm = max(reading.norms)
-        largest = (norm, run.model.name_of(reading.parameters[reading.norms.index(norm)]), rank)
+        norm, parameter = reading.largest_gradient()
+        largest = LargestGradient(norm, host.model.name_of(parameter), rank)
     return Failure(
-        check=check,
-        summary=summary,
+        sign=sign,
         index=index,
-        parameters=names,
+        parameters=tuple(host.model.name_of(reading.parameters[i]) for i in reading.bad_gradients),
         buffers=tuple(reading.spoiled_buffers),
         inputs=tuple(_bad_inputs(window, reading, usual_inputs, rank)),
         largest=largest,
         ranks=(rank,),
-        may_be_calibration=scaler_may_cure,
+        may_be_calibration=not real_faults,
+        is_loss_only=is_loss_only,
     )
 
 
-def nonfinite_inputs(micro: MicroBatch, norms: list[float]) -> list[tuple[str, bool]]:
+def nonfinite_inputs(micro: MicroBatch, norms: list[float]) -> list[UsualInput]:
+    """Return the inputs of a micro-batch whose norms are not finite."""
     pairs = zip(micro.input_paths, norms, strict=False)
-    return [(path, math.isnan(norm)) for path, norm in pairs if not math.isfinite(norm)]
+    return [UsualInput(path, math.isnan(norm)) for path, norm in pairs if not math.isfinite(norm)]
 
 
-def _signs(window: Window, optimizer: Optimizer | None, reading: Reading) -> Iterator[tuple[int, Check, str]]:
-    """Yield the micro-batch, check and summary of all that is wrong, in the order in which a step shows it."""
-    for index, loss in zip(window.loss_owners(), reading.losses, strict=True):
-        if not math.isfinite(loss):
-            yield index, "loss", f"the loss is {kind_of(loss)}"
-    if reading.bad_gradients:
-        kind = "NaN" if any(math.isnan(reading.norms[i]) for i in reading.bad_gradients) else "Inf"
-        summary = f"the gradients are {kind} although the loss is finite"
-        yield _first_bad_gradient(window, optimizer, reading), "gradient", summary
-    if reading.overflowed or reading.clipped_overflow:
-        summary = "the gradient norm overflows although every gradient is finite"
-        yield _first_bad_gradient(window, optimizer, reading), "grad_norm", summary
-    if reading.spoiled_buffers:
-        summary = f"the forward pass made the buffer {reading.spoiled_buffers[0]} non-finite"
-        yield _first_bad_buffer(window, reading.spoiled_buffers), "buffer", summary
-    if reading.stale_buffers:
-        yield len(window) - 1, "buffer", f"{reading.stale_buffers[0]} is NaN"
-    if reading.bad_setting:
-        yield len(window) - 1, "optimizer", reading.bad_setting.summary
+def _first_showing(sign: Sign, window: Window, optimizer: Optimizer | None, reading: Reading) -> int:
+    """Return the micro-batch in which a sign first showed."""
+    if sign.check == "loss":
+        return micro_batches_with_bad_loss(window, reading)[0]
+    if sign.was_there_before:
+        return len(window) - 1
+    if sign.check == "buffer":
+        return _first_bad_buffer(window, reading.spoiled_buffers)
+    return _first_bad_gradient(window, optimizer, reading)
+
+
+def _may_come_from_scale(sign: Sign, window: Window, reading: Reading) -> bool:
+    """Say whether the loss scale alone could explain a sign. A float16 loss that keeps its dtype can overflow too."""
+    if sign.check != "loss":
+        return sign.check == "gradient"
+    pairs = zip((loss for micro in window for loss in micro.losses), reading.losses, strict=True)
+    return all(math.isfinite(value) or (math.isinf(value) and loss.dtype == torch.float16) for loss, value in pairs)
+
+
+def micro_batches_with_bad_loss(window: Window, reading: Reading) -> list[int]:
+    owned_losses = zip(window.loss_owners(), reading.losses, strict=True)
+    return sorted({index for index, loss in owned_losses if not math.isfinite(loss)})
+
+
+def left_norms_unchanged(window: Window, index: int, optimizer: Optimizer | None, reading: Reading) -> bool:
+    """Say whether each gradient had the very same norm after a micro-batch as before it."""
+
+    def norms_after(last: int) -> list[float] | None:
+        if last < 0:
+            return []
+        if last == len(window) - 1:
+            return sorted(norm * reading.scale for norm in reading.norms if norm)
+        recorded = window[last].gradient_norms.get(id(optimizer))
+        return None if recorded is None else sorted(norm for norm in read(recorded)[0] if norm)
+
+    after = norms_after(index)
+    return after is not None and after == norms_after(index - 1)
 
 
 def _first_bad_gradient(window: Window, optimizer: Optimizer | None, reading: Reading) -> int:
@@ -80,13 +97,13 @@ def _first_bad_gradient(window: Window, optimizer: Optimizer | None, reading: Re
 def _first_bad_buffer(window: Window, spoiled: Collection[str]) -> int:
     for index, micro in enumerate(window):
         if micro.buffer_norms is not None:
-            names, norms = micro.buffer_norms
-            if any(name in spoiled and not math.isfinite(norm) for name, norm in zip(names, *read(norms), strict=True)):
+            norms = zip(micro.buffer_names, *read(micro.buffer_norms), strict=True)
+            if any(name in spoiled and not math.isfinite(norm) for name, norm in norms):
                 return index
     return len(window) - 1
 
 
-def _bad_inputs(window: Window, reading: Reading, usual: Collection[tuple[str, bool]], rank: int) -> Iterator[BadInput]:
+def _bad_inputs(window: Window, reading: Reading, usual: Collection[UsualInput], rank: int) -> Iterator[BadInput]:
     owned_losses = zip(window.loss_owners(), reading.losses, strict=True)
     infinite = {index for index, loss in owned_losses if math.isinf(loss)}  # which no NaN can cause
     for index, (micro, norms) in enumerate(zip(window, reading.input_norms, strict=True)):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard._compat.torch import foreach_norm, group_by_device_and_dtype, local_shard
-from lightning_nanguard.tensors import PLAIN_TYPES, comparable
+from lightning_nanguard.base.tensors import PLAIN_TYPES, comparable
 
 _STRIDED = frozenset({torch.strided})
 _layout, _is_nested = attrgetter("layout"), attrgetter("is_nested")
@@ -28,7 +28,7 @@ class Plan:
     def __init__(self, tensors: list[Tensor]) -> None:
         kinds = {(type(tensor), tensor.layout, tensor.dtype, tensor.device) for tensor in tensors}
         is_uniform = len(kinds) == 1 and type(tensors[0]) is Tensor and tensors[0].layout == torch.strided
-        self.count = len(tensors) * is_uniform
+        self.count = len(tensors) if is_uniform else 0
         """The leading tensors that are dense and of one device and dtype, and so need no sorting."""
         by_shape: dict[torch.Size, list[int]] = {}
         if is_uniform and tensors[0].is_cpu and tensors[0].dtype in (torch.float32, torch.float64, torch.bfloat16):
@@ -71,7 +71,9 @@ class Norms:
             leads = bool(known) and indices[0] == 0
             self.vectors.append(torch.stack(_norms(known[:-1] + group if leads else group, dtype)))
             if plan.stacks or len(groups) > 1:
-                self.order += plan.unstacked * leads + [plan.count + i - bool(known) for i in indices[leads:]]
+                first_of_rest = plan.count - 1 if known else plan.count
+                self.order += plan.unstacked if leads else []
+                self.order += [first_of_rest + i for i in (indices[1:] if leads else indices)]
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from lightning_nanguard.checks.failure import Spike
+
 HISTORY = 128
 WARM_UP = 50
 # About ten standard deviations for normal noise, and wider by itself where the tail is heavy.
@@ -15,13 +17,13 @@ class SpikeDetector:
         self.history: dict[str, deque[float]] = {}
         self.in_a_row = 0
 
-    def judge(self, values: dict[str, float], tolerance: int) -> str | None:
-        """Describe the spike, or take the values as normal. So are spikes after ``tolerance`` in a row."""
+    def judge(self, values: dict[str, float], tolerance: int) -> Spike | None:
+        """Return the spike among these values, if any. After ``tolerance`` in a row, the new level is normal."""
         for name, value in values.items():
             if (usual := self._exceeded_median(name, value)) is not None:
                 if self.in_a_row < tolerance:
                     self.in_a_row += 1
-                    return f"{name} jumped to {value:.3g} from a usual {usual:.3g}"
+                    return Spike(name, value, usual)
                 self.history.clear()
         self.in_a_row = 0
         for name, value in values.items():

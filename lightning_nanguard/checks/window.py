@@ -1,73 +1,105 @@
 """What is kept of each micro-batch between one optimizer step and the next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from lightning_nanguard import batches
+from lightning_nanguard.base.batch_copies import MAX_BYTES, BatchCopier, BatchCopy
+from lightning_nanguard.base.host import Position, Step
+from lightning_nanguard.base.rng import RandomState
+from lightning_nanguard.base.tensors import can_be_nonfinite
 from lightning_nanguard.checks.norms import Norms
-from lightning_nanguard.rng import RandomState
-from lightning_nanguard.run import Position, Step
-from lightning_nanguard.tensors import can_be_nonfinite
 
-MAX_BATCH_BYTES = 2**30
+
+class UsualInput(NamedTuple):
+    """An input that is non-finite in good batches too, such as missing labels or a padding mask."""
+
+    path: str
+    is_nan: bool
+
+
+class NotKept(Exception):
+    """Why the guard has no copy of a batch."""
+
+    def __init__(self, reason: Literal["iterator", "error", "size", "edited"], detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
 
 
 @dataclass(slots=True, eq=False)
 class MicroBatch:
+    """One batch of an optimizer step: what a replay of it needs, and what was measured of it."""
+
     position: Position
     rng: RandomState
-    batch: Any = None
-    """A copy from before the step, which may edit the original in place."""
-    missing: str | None = None
-    """Why there is no copy."""
+    kept: BatchCopy | NotKept
+    """The batch from before the step, which may edit the original in place."""
     step: Step | None = None
     """Its own, where that may differ from batch to batch."""
-    size: int = 0
     input_paths: list[str] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)
     input_norms: Norms | None = None
     losses: list[Tensor] = field(default_factory=list)
     gradient_norms: dict[int, Norms] = field(default_factory=dict)
     """By ``id(optimizer)``, as they were after this batch's last backward pass."""
-    buffer_norms: tuple[list[str], Norms] | None = None
+    buffer_names: list[str] = field(default_factory=list)
+    buffer_norms: Norms | None = None
 
     @classmethod
-    def capture(cls, batch: Any, position: Position, rng: RandomState) -> "MicroBatch":
-        micro = cls(position, rng)
+    def capture(cls, batch: Any, position: Position, rng: RandomState, copier: BatchCopier) -> "MicroBatch":
         if isinstance(batch, Iterator):
-            micro.missing = "the step draws its own data from an iterator"
-            return micro
+            return cls(position, rng, NotKept("iterator"))
         try:
-            micro.batch, tensors = batches.clone(batch)
-            for path, tensor in tensors.items():
-                micro.size += tensor.numel() * tensor.element_size()
+            kept = copier.copy(batch)
+            micro = cls(position, rng, kept)
+            for path, tensor in kept.tensors.items():
                 if can_be_nonfinite(tensor) and not tensor.is_nested:
                     micro.input_paths.append(path)
                     micro.inputs.append(tensor)
         except Exception as error:
-            micro.release(f"the batch could not be copied ({error!r:.200})")
+            return cls(position, rng, NotKept("error", f"{error!r:.200}"))
         return micro
 
-    def release(self, reason: str) -> None:
-        self.batch, self.inputs, self.size, self.missing = None, [], 0, reason
+    @property
+    def batch(self) -> Any:
+        return self.kept.batch if isinstance(self.kept, BatchCopy) else None
+
+    @property
+    def missing(self) -> NotKept | None:
+        return self.kept if isinstance(self.kept, NotKept) else None
+
+    @property
+    def size(self) -> int:
+        return self.kept.size if isinstance(self.kept, BatchCopy) else 0
+
+    def check_loans(self) -> list[str]:
+        """Give the batch up if a tensor that was too large to copy has been written to. Return those tensors."""
+        edited = self.kept.edited() if isinstance(self.kept, BatchCopy) and self.kept.loans else []
+        if edited:
+            self.release(NotKept("edited", edited[0]))
+        return edited
+
+    def release(self, reason: NotKept) -> None:
+        self.kept, self.inputs = reason, []
 
 
 class Window(list[MicroBatch]):
     """The micro-batches whose gradients the next optimizer step will use."""
 
-    def add(self, micro: MicroBatch) -> None:
-        if self:
-            excess = micro.size + sum(earlier.size for earlier in self) - MAX_BATCH_BYTES
-            for earlier in self:
-                if excess <= 0:
-                    break
-                excess -= earlier.size
-                earlier.release("the window's batches take more than 1 GiB, so its first ones were not kept")
-        self.append(micro)
-
     def loss_owners(self) -> list[int]:
         """Return the micro-batch of each loss, in order."""
         return [index for index, micro in enumerate(self) for _ in micro.losses]
+
+
+def make_room(needed: int, older: Iterable[MicroBatch]) -> bool:
+    """Release the first of the older batches until all fit in ``MAX_BYTES``. Say whether any had to go."""
+    older = [micro for micro in dict.fromkeys(older) if micro.size]
+    excess = needed + sum(micro.size for micro in older) - MAX_BYTES
+    is_over = excess > 0 and bool(older)
+    for micro in older:
+        if excess > 0:
+            excess -= micro.size
+            micro.release(NotKept("size"))
+    return is_over

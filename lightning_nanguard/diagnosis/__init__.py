@@ -1,1 +1,1 @@
-"""Why was it bad? Replays, provenance, rows, hints and bundles."""
+"""Finding the cause of a bad step by replaying it. Findings are records, which ``reporting`` puts into words."""

@@ -6,12 +6,15 @@ import pdb
 import sys
 from types import FrameType
 
-from lightning_nanguard.diagnosis.replay import Scene, Variation, attempt
-from lightning_nanguard.diagnosis.sites import Site
-from lightning_nanguard.diagnosis.tracer import Tracer
+from lightning_nanguard.diagnosis.attempts import Variation, attempt
+from lightning_nanguard.diagnosis.tracing.sites import Site
+from lightning_nanguard.diagnosis.tracing.tracer import Tracer
+from lightning_nanguard.rerun.scene import Scene
 
 
 def stop_at(scene: Scene, site: Site, fill: float) -> None:
+    """Replay the step, and open the debugger just before the op at ``site``."""
+
     def on_tick(tracer: Tracer) -> None:
         if tracer.tick == site.tick:
             frames = list(tracer.sites.frames())

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_nanguard.diagnosis.operands import Operand
-from lightning_nanguard.diagnosis.origins import Origin
-from lightning_nanguard.diagnosis.sites import Site
+from lightning_nanguard.diagnosis.tracing.operands import Operand
+from lightning_nanguard.diagnosis.tracing.origins import Origin
+from lightning_nanguard.diagnosis.tracing.sites import Site
 
 
 class Birth:
@@ -37,7 +37,7 @@ class Birth:
 
     @property
     def divisor(self) -> float | None:
-        """At the guilty element, if the op divides."""
+        """The divisor at the guilty element, if the op divides."""
         if self.forward("pow"):
             return self.operand(0).value if (self.operand(1).value or 0) < 0 else None
         divides = self.op in _DIVISIONS or self.forward("rsqrt")
@@ -49,6 +49,8 @@ def _library_path(site: Site) -> str:
 
 
 class Hint(NamedTuple):
+    """A kind of birth, and the advice for it."""
+
     name: str
     fits: Callable[[Birth], bool]
     text: str
@@ -256,6 +258,7 @@ STATE_HINTS = {
 
 
 def hint_for(origin: Origin, loss_is_finite: bool) -> str:
+    """Return the advice that fits an origin."""
     birth = Birth(origin)
     text = next((hint.text for hint in HINTS if hint.fits(birth)), FALLBACK)
-    return text + HIDDEN * (loss_is_finite and not birth.in_backward)
+    return text + HIDDEN if loss_is_finite and not birth.in_backward else text

@@ -1,6 +1,5 @@
 """Where the rows of a batch lie, and building a batch from the rows of others."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanguard import batches
-from lightning_nanguard.tensors import can_be_overwritten
+from lightning_nanguard.base import batches
+from lightning_nanguard.base.tensors import can_be_overwritten
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The number of rows in a batch, and the dimension along which each leaf holds them."""
+
     size: int
     dims: dict[str, int]
     """The batch dimension of each leaf that has one."""
@@ -33,7 +34,7 @@ class Layout:
                 return leaf
             if isinstance(leaf, list | tuple):
                 return type(leaf)(filler(path, row) if row in rows else item for row, item in enumerate(leaf))
-            result = batches.clone(leaf)[0] if isinstance(leaf, Tensor) else copy.copy(leaf)
+            result = batches.clone_leaf(leaf)
             with torch.no_grad():
                 for row in rows:
                     result[self._at(path, row)] = filler(path, row)

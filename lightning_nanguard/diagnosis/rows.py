@@ -4,33 +4,30 @@ A probe keeps the batch's shape and some of its rows, fills the rest with health
 """
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_nanguard.base.tensors import comparable, nonfinite
+from lightning_nanguard.diagnosis.attempts import Attempt, Variation
+from lightning_nanguard.diagnosis.findings import RowBasis, Rows
 from lightning_nanguard.diagnosis.layout import Layout, layout_of
-from lightning_nanguard.diagnosis.origins import Origin
-from lightning_nanguard.diagnosis.replay import Attempt, Variation
+from lightning_nanguard.diagnosis.tracing.origins import Origin
 
 MAX_PROBES = 24
 _ONE_BY_ONE = 6
 
 
-@dataclass(frozen=True)
-class Rows:
-    rows: tuple[int, ...] | None = None
-    remark: str = ""
-
-
-def rows_of_input(batch: Any, path: str, bad: Tensor) -> Rows:
+def rows_of_input(batch: Any, path: str, tensor: Tensor) -> Rows:
+    """Return the rows in which one of the batch's tensors is non-finite."""
     layout = layout_of(batch)
     if layout is None or path not in layout.dims:
         return Rows()
+    bad = nonfinite(comparable(tensor.detach()))
     flags = bad.movedim(layout.dims[path], 0).reshape(layout.size, -1).any(1).tolist()
-    return _named([row for row, flag in enumerate(flags) if flag], "of this batch")
+    return Rows(RowBasis.IN_INPUT, tuple(row for row, flag in enumerate(flags) if flag))
 
 
 class _NoAnswer(Exception):
@@ -66,12 +63,12 @@ class RowSearch:
         if is_complete and len(proposed) <= _ONE_BY_ONE:
             guilty = [row for row in sorted(proposed) if self._recurs([row])]
             if not guilty and self._recurs(proposed) and not any(self._recurs(proposed - {row}) for row in proposed):
-                return _named(sorted(proposed), "of this batch together, confirmed by replay")
+                return Rows(RowBasis.TOGETHER, tuple(sorted(proposed)))
         else:
             guilty = self._bisect(sorted(proposed if is_complete else self.everything))
         if not guilty or self._recurs(self.everything - set(guilty)):
-            return Rows(None, "no single row sets it off; it takes several, or the whole batch")
-        return _named(guilty, "of this batch, confirmed by replay")
+            return Rows(RowBasis.NO_SINGLE_ROW)
+        return Rows(RowBasis.CONFIRMED, tuple(guilty))
 
     def _bisect(self, rows: list[int]) -> list[int]:
         """Return the rows that fail alone, of some that are thought to fail together."""
@@ -87,21 +84,21 @@ class RowSearch:
         origin = self.failure.origin
         rows = self._rows_at(origin)
         other_draws = self._probe(Variation(other_draws=True))
-        if other_draws.key == self.failure.key and self._rows_at(other_draws.origin) == rows:
+        if other_draws.fails_like(self.failure) and self._rows_at(other_draws.origin) == rows:
             leaves = self.layout.leaves(self.batch)
             is_all_replaced = all(path in self.layout.dims for path, leaf in leaves.items() if hasattr(leaf, "shape"))
             if not is_all_replaced:
                 return Rows()
             follows_data = self._has_healthy_rows and rows != self._rows_at(self._seen[frozenset()].origin)
             if follows_data or rows in (self.everything, frozenset()):
-                return Rows(None, "every row fails, so the model is at fault and not the data")
+                return Rows(RowBasis.EVERY_ROW)
             if self._has_healthy_rows:
-                return Rows(None, "none; healthy rows fail alike, so look at the model and at data from elsewhere")
+                return Rows(RowBasis.HEALTHY_ROWS_TOO)
             return Rows()
         is_by_row = origin is not None and origin.root.shape[:1] == (self.layout.size,) and rows < self.everything
         if is_by_row and rows == self._rows_at(self._seen[frozenset()].origin):
-            return _named(sorted(rows), "of this batch, by the position of a random draw and not by the data")
-        return Rows(None, "it depends on a random draw and not on the data")
+            return Rows(RowBasis.BY_DRAW, tuple(sorted(rows)))
+        return Rows(RowBasis.DEPENDS_ON_DRAW)
 
     def _rows_at(self, origin: Origin | None) -> frozenset[int]:
         """Propose rows from where the bad elements lie. Heads or tokens may be folded into the same dimension."""
@@ -138,7 +135,7 @@ class RowSearch:
         if keep not in self._seen:
             batch = self.layout.replace_rows(self.batch, self.everything - keep, self._filler)
             self._seen[keep] = self._probe(Variation(batch=batch))
-        return self._seen[keep].key == self.failure.key
+        return self._seen[keep].fails_like(self.failure)
 
     def _probe(self, variation: Variation) -> Attempt:
         self.probes += 1
@@ -146,14 +143,9 @@ class RowSearch:
             raise _NoAnswer
         variation.trace = self.failure.origin is not None
         result = self.replay(variation)
-        if result.error is not None:
+        if result.error is not None and not result.fails_like(self.failure):
             raise _NoAnswer
         return result
-
-
-def _named(rows: list[int], remark: str) -> Rows:
-    shown = ", ".join(map(str, rows[:16])) + (f" and {len(rows) - 16} more" if len(rows) > 16 else "")
-    return Rows(tuple(rows), f"{shown} {remark}")
 
 
 def _is_index(leaf: Any) -> bool:

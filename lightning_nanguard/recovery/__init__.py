@@ -1,1 +1,1 @@
-"""What happens to the run: the policy, undoing a step, and snapshots."""
+"""Deciding what to do about a bad step, and changing the learning rate afterwards."""

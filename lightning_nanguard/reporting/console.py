@@ -5,8 +5,8 @@ import sys
 
 from tqdm import tqdm
 
+from lightning_nanguard.base.text import printable
 from lightning_nanguard.incident import Incident
-from lightning_nanguard.reporting.text import printable
 
 logger = logging.getLogger("lightning_nanguard")
 
@@ -30,6 +30,7 @@ def _in_notebook() -> bool:
 
 
 def say(message: str, level: int = logging.WARNING, incident: Incident | None = None) -> None:
+    """Log a message. It may hold the user's text, so control characters are spelled out."""
     try:
         with tqdm.external_write_mode(file=sys.stderr):
             logger.log(level, "%s", "\n".join(map(printable, message.split("\n"))), extra={"incident": incident})
@@ -38,6 +39,7 @@ def say(message: str, level: int = logging.WARNING, incident: Incident | None = 
 
 
 def show(incident: Incident) -> None:
+    """Log an incident's full report."""
     say(f"\n{incident}\n", incident=incident)
 
 

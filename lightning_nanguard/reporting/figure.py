@@ -3,9 +3,9 @@
 from importlib.util import find_spec
 from typing import Any
 
-from lightning_nanguard.diagnosis.history import RunUp
-from lightning_nanguard.incident import Incident
-from lightning_nanguard.reporting import text
+from lightning_nanguard.base import text
+from lightning_nanguard.checks.trend import RunUp
+from lightning_nanguard.incident import Incident, title
 
 _MAX_LABELS = 24
 _LEAST_COLUMNS = 12
@@ -30,7 +30,7 @@ def draw(incident: Incident, run_up: RunUp) -> Any:
         top.set_ylabel("loss")
         top.tick_params(labelbottom=False)
         top.axvline(len(run_up.steps) - 1, color=_RED)
-        culprit = "unknown" if incident.culprit is None else text.title(incident.culprit)
+        culprit = "unknown" if incident.culprit is None else title(incident.culprit)
         figure.suptitle(f"Step {incident.global_step}: {_clip(culprit, 80)}", fontsize=11, fontweight="bold")
         image = _draw_norms(heat, run_up)
         figure.colorbar(image, cax=legend, label="log10 of the gradient norm")

@@ -3,6 +3,7 @@
 import json
 import os
 import posixpath
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -15,10 +16,11 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_nanguard._compat.torch import tree_leaves
+from lightning_nanguard.base.tensors import size_in_bytes
 from lightning_nanguard.incident import Incident, incident_from_dict
-from lightning_nanguard.tensors import size_in_bytes
 
 JOURNAL = "incidents.jsonl"
+MAX_PART_BYTES = 32 * 1024
 BUNDLE_SUFFIX = ".bundle"
 MAX_BUNDLES = 10
 MAX_BUNDLE_BYTES = 20 * 10**9
@@ -28,43 +30,50 @@ FREE_SPACE_BYTES = 10**8
 
 
 class Folder:
-    """Nothing is created until there is something to write."""
+    """Where a run's journal and bundles go. Nothing is created until there is something to write."""
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
         self.url = os.fspath(url)
         if "://" not in self.url:
             self.url = os.path.abspath(os.path.expanduser(self.url))
-        self._ends_in_newline = False
+        self._part: int | None = None
 
     @cached_property
     def _location(self) -> tuple[Any, str]:
         return (LocalFileSystem(), self.url) if "://" not in self.url else fsspec.core.url_to_fs(self.url)
 
     def append(self, incident: Incident) -> None:
+        """Add a line to the journal."""
         filesystem, root = self._location
-        path = posixpath.join(root, JOURNAL)
         line = json.dumps(incident.to_dict(), allow_nan=False).encode() + b"\n"
         filesystem.makedirs(root, exist_ok=True)
-        exists = filesystem.exists(path)
-        if exists and not self._ends_in_newline and filesystem.size(path) and filesystem.cat_file(path, -1) != b"\n":
-            line = b"\n" + line  # a crash cut the last line short
-        self._ends_in_newline = False
         if isinstance(filesystem, LocalFileSystem):
-            with filesystem.open(path, "ab") as file:
-                file.write(line)
-        else:  # object stores can't append
-            filesystem.pipe_file(path, (filesystem.cat_file(path) if exists else b"") + line)
-        self._ends_in_newline = True
+            with open(os.path.join(root, JOURNAL), "ab+") as file:
+                file.seek(max(file.tell() - 1, 0))
+                file.write(_line_break_after(file.read(1)) + line)
+            return
+        # Object stores can't append, so the journal is written in parts that stay small enough to upload whole.
+        if self._part is None:
+            self._part = max((_part_number(name) or 0 for name in self._sizes()), default=0)
+        path = posixpath.join(root, _part_name(self._part))
+        filesystem.invalidate_cache(root)
+        earlier = filesystem.cat_file(path) if filesystem.exists(path) else b""
+        if len(earlier) >= MAX_PART_BYTES:
+            self._part, earlier = self._part + 1, b""
+        filesystem.pipe_file(posixpath.join(root, _part_name(self._part)), earlier + _line_break_after(earlier) + line)
+
+    def _sizes(self) -> dict[str, int]:
+        """Return the size of each file by name. An object store has no folder until there is a file in it."""
+        filesystem, root = self._location
+        filesystem.invalidate_cache(root)
+        entries = filesystem.ls(root, detail=True) if filesystem.exists(root) else []
+        return {posixpath.basename(entry["name"]): entry["size"] for entry in entries}
 
     def save_bundle(self, bundle: dict[str, Any], stem: str) -> str:
         """Write atomically, within the limits, and return the path."""
         filesystem, root = self._location
         filesystem.makedirs(root, exist_ok=True)
-        sizes = {
-            posixpath.basename(entry["name"]): entry["size"]
-            for entry in filesystem.ls(root, detail=True)
-            if entry["name"].endswith(BUNDLE_SUFFIX)
-        }
+        sizes = {name: size for name, size in self._sizes().items() if name.endswith(BUNDLE_SUFFIX)}
         size = sum(size_in_bytes(leaf) for leaf in tree_leaves(bundle) if isinstance(leaf, torch.Tensor))
         if len(sizes) >= MAX_BUNDLES or sum(sizes.values()) + size > MAX_BUNDLE_BYTES:
             raise OSError(f"the folder is limited to {MAX_BUNDLES} bundles and {MAX_BUNDLE_BYTES // 10**9} GB")
@@ -72,8 +81,8 @@ class Folder:
         if is_local and shutil.disk_usage(root).free < (1 + FREE_SPACE_FACTOR) * size + FREE_SPACE_BYTES:
             raise OSError("it would leave too little of the disk for checkpoints")
 
-        names = (f"{stem}{f'-v{version}' * bool(version)}{BUNDLE_SUFFIX}" for version in range(MAX_BUNDLES + 1))
-        name = next(name for name in names if name not in sizes)
+        stems = [stem, *(f"{stem}-v{version}" for version in range(1, MAX_BUNDLES + 1))]
+        name = next(stem + BUNDLE_SUFFIX for stem in stems if stem + BUNDLE_SUFFIX not in sizes)
         partial = posixpath.join(root, f".{uuid.uuid4().hex}.partial")
         try:
             with filesystem.open(partial, "wb") as file:
@@ -86,12 +95,27 @@ class Folder:
         return posixpath.join(self.url, name)
 
 
+def _line_break_after(earlier: bytes) -> bytes:
+    """Return the line break that is missing where a crash cut the last line short."""
+    return b"" if earlier[-1:] in (b"", b"\n") else b"\n"
+
+
+def _part_name(number: int) -> str:
+    return JOURNAL.replace(".", f".{number}.") if number else JOURNAL
+
+
+def _part_number(path: str) -> int | None:
+    match = re.fullmatch(r"incidents(?:\.(\d+))?\.jsonl", posixpath.basename(path))
+    return match and int(match[1] or 0)
+
+
 def find_journals(url: str) -> Iterator[tuple[str, bytes]]:
     """Yield the path and contents of a journal, or of every journal below a folder."""
     filesystem, root = Folder(url)._location
     if not filesystem.exists(root):
         raise FileNotFoundError(f"There is nothing at {url}.")
-    found = [path for path in filesystem.find(root) if path == root or posixpath.basename(path) == JOURNAL]
+    found = [path for path in filesystem.find(root) if path == root or _part_number(path) is not None]
+    found.sort(key=lambda path: (posixpath.dirname(path), _part_number(path) or 0))
     if not found:
         raise FileNotFoundError(f"There is no {JOURNAL} in {url}.")
     return ((path, filesystem.cat_file(path)) for path in found)

@@ -1,9 +1,11 @@
 """Scalars, reports and pictures, in each experiment logger's own way."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lightning_nanguard.reporting.text import markdown
+from lightning_nanguard.base.text import as_markdown
 
 ALERTS = "nanguard/alerts"
 REPEATS = "nanguard/repeats"  # apart, since TensorBoard shows only a sample of a tag's texts, newest first
@@ -11,6 +13,8 @@ PICTURE = "nanguard/run_up"
 
 
 class Alert(NamedTuple):
+    """A report on its way to the loggers."""
+
     tag: str
     report: str
     number: int
@@ -18,20 +22,28 @@ class Alert(NamedTuple):
     """Returns RGB pixels or ``None``. Only those who can show a picture pay for drawing it."""
 
 
-class Sink:
-    """Any Lightning or Fabric logger."""
+class Sink(ABC):
+    """One of the run's experiment loggers."""
 
     def __init__(self, logger: Any) -> None:
         self.logger = logger
 
-    def scalars(self, values: dict[str, float], step: int) -> None:
-        self.logger.log_metrics(dict(values), step=step)
+    @abstractmethod
+    def scalars(self, values: dict[str, float], step: int) -> None: ...
 
-    def alert(self, alert: Alert, step: int) -> None:
-        self.logger.save()
+    @abstractmethod
+    def alert(self, alert: Alert, step: int) -> None: ...
+
+    def flush(self) -> None:  # noqa: B027
+        """Finish the writes so far, so that a failure is the guard's to handle and not the run's."""
+
+    def recover(self) -> None:  # noqa: B027
+        """Make the logger usable again after one of the guard's writes has failed."""
 
 
 class SummaryWriterSink(Sink):
+    """A TensorBoard ``SummaryWriter``."""
+
     _has_layout = False
 
     @property
@@ -51,37 +63,17 @@ class SummaryWriterSink(Sink):
             self.writer.add_scalar(name, value, step)
 
     def alert(self, alert: Alert, step: int) -> None:
-        self.writer.add_text(alert.tag, markdown(alert.report), step)
+        self.writer.add_text(alert.tag, as_markdown(alert.report), step)
         self.writer.flush()
         if (pixels := alert.picture()) is not None:
             self.writer.add_image(PICTURE, pixels, step, dataformats="HWC")
             self.writer.flush()
 
+    def flush(self) -> None:
+        self.writer.flush()
 
-class TensorBoardSink(SummaryWriterSink):
-    @property
-    def writer(self) -> Any:
-        return self.logger.experiment
-
-
-class WandbSink(Sink):
-    def alert(self, alert: Alert, step: int) -> None:
-        self.logger.log_text(alert.tag, columns=["step", "report"], data=[[step, alert.report]], step=step)
-        if (pixels := alert.picture()) is not None:
-            self.logger.log_image(PICTURE, [pixels], step=step)
-
-
-class MLflowSink(Sink):
-    def alert(self, alert: Alert, step: int) -> None:
-        client, run, name = self.logger.experiment, self.logger.run_id, f"{alert.tag}/{alert.number:04}-step-{step}"
-        client.log_text(run, alert.report, f"{name}.txt")
-        if (pixels := alert.picture()) is not None:
-            client.log_image(run, pixels, f"{name}.png")
-
-
-_SINKS = {"TensorBoardLogger": TensorBoardSink, "WandbLogger": WandbSink, "MLFlowLogger": MLflowSink}
-
-
-def sink_for(logger: Any) -> Sink:
-    # By name, since each logger exists in Fabric and under both of Lightning's import names.
-    return next((_SINKS[kind.__name__] for kind in type(logger).__mro__ if kind.__name__ in _SINKS), Sink)(logger)
+    def recover(self) -> None:
+        # A failed write kills the writer's thread for good. A closed writer opens a new file when it is next used.
+        with suppress(Exception):
+            self.writer.close()
+        self.writer.file_writer = self.writer.all_writers = None

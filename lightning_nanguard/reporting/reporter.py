@@ -1,17 +1,23 @@
 """Telling people what happened, without flooding them and without ever failing."""
 
+import logging
+import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from lightning_nanguard.diagnosis.history import RunUp
+from lightning_nanguard.base.batches import MAX_DEPTH, MAX_OBJECTS
+from lightning_nanguard.base.text import count
+from lightning_nanguard.checks.trend import RunUp
+from lightning_nanguard.checks.window import NotKept
 from lightning_nanguard.incident import Incident, cause_of
 from lightning_nanguard.ledger import Ledger
-from lightning_nanguard.reporting import console, figure, text
+from lightning_nanguard.reporting import brief, console, figure, wording
 from lightning_nanguard.reporting.files import Folder
 from lightning_nanguard.reporting.loggers import ALERTS, REPEATS, Alert, Sink
+from lightning_nanguard.state.snapshots import Room
 
 UNTHINNED_REPEATS = 10
 HIGH_SHARE = 0.05
@@ -20,61 +26,85 @@ _ADVICE = "The model never learns from that data, so fix the cause."
 
 
 class Reporter:
-    """Only the first rank reports. Any rank warns of its own troubles."""
+    """Tells the console, the loggers and the journal. Only rank 0 reports; any rank warns of its own troubles."""
 
-    def __init__(self, folder: Folder, sinks: Sequence[Sink], log_step: Callable[[], int], rank: int) -> None:
-        self.folder, self.log_step, self.rank = folder, log_step, rank
+    def __init__(
+        self, ledger: Ledger, folder: Folder, sinks: Sequence[Sink], log_step: Callable[[], int], rank: int
+    ) -> None:
+        self.ledger, self.folder, self.log_step, self.rank = ledger, folder, log_step, rank
         self.sinks = sinks if rank == 0 else ()
         self._warned: set[str] = set()
         self._causes: Counter[tuple[Any, ...]] = Counter()
         self._explained: set[str] = set()
         self._recent: deque[tuple[int, int]] = deque(maxlen=DROPS_FOR_A_SHARE)
+        self._has_news = False
+        self._steps_before, self._dropped_before = ledger.steps, ledger.dropped_steps
 
     def warn(self, topic: str, message: str) -> None:
         """Say something once. The message continues the sentence "NaNGuard ..."."""
         if topic not in self._warned:
             self._warned.add(topic)
-            console.say(f"NaNGuard{f' on rank {self.rank}' * bool(self.rank)} {message}")
+            console.say(f"NaNGuard on rank {self.rank} {message}" if self.rank else f"NaNGuard {message}")
 
     def announce(self, topic: str, message: str) -> None:
         """Say once what every rank knows."""
         if self.rank == 0:
             self.warn(topic, message)
 
+    def failed(self, task: str, error: Exception) -> None:
+        """Say once that a task failed which training can do without."""
+        self.warn(task, f"could not {task}, and goes on: {error!r:.300}")
+
     @contextmanager
     def shielded(self, task: str) -> Iterator[None]:
+        """Report an error in the block, and don't let it reach the run."""
         try:
             yield
         except Exception as error:
-            self.warn(task, f"could not {task}, and goes on: {error!r:.300}")
+            self.failed(task, error)
 
-    def scalars(self, values: dict[str, float]) -> None:
+    @contextmanager
+    def _writing(self, sink: Sink, verb: str) -> Iterator[None]:
+        with self.shielded(f"{verb} {type(sink.logger).__name__}"):
+            try:
+                yield
+            except Exception:
+                sink.recover()
+                raise
+
+    def scalars(self, values: dict[str, float], flush: bool = False) -> None:
         for sink in self.sinks:
-            with self.shielded(f"log to {type(sink.logger).__name__}"):
+            with self._writing(sink, "log to"):
                 sink.scalars(values, self.log_step())
+                if flush:
+                    sink.flush()
 
-    def incident(self, incident: Incident, run_up: RunUp, ledger: Ledger) -> None:
+    def incident(self, incident: Incident, run_up: RunUp) -> None:
+        ledger = self.ledger
         if self.rank != 0:
             return
+        self._has_news = True
         with self.shielded(f"write to {self.folder.url}"):
             self.folder.append(incident)
-        self.scalars(ledger.scalars())
+        self.scalars(ledger.scalars(), flush=True)
         self._alert(incident, run_up, ledger)
         self._warn_of_high_share(ledger)
 
     def _alert(self, incident: Incident, run_up: RunUp, ledger: Ledger) -> None:
         self._causes[cause_of(incident)] += 1
-        count = self._causes[cause_of(incident)]
+        repeats = self._causes[cause_of(incident)]
         # A repeat that wasn't replayed has no culprit, and nothing new to show.
         was_examined = incident.culprit is not None or incident.reproduced is not None
-        is_new = count == 1 and (was_examined or incident.check not in self._explained)
+        is_new = repeats == 1 and (was_examined or incident.check not in self._explained)
         self._explained.add(incident.check)
         is_final = incident.outcome in ("stopped", "raised")
         if is_new or is_final:
             report = str(incident)
             console.show(incident)
-        elif count <= UNTHINNED_REPEATS or count.bit_count() == 1 or incident.outcome == "rolled_back":
-            report = text.one_line(incident) + f" ({count} like this so far)" * (count >= UNTHINNED_REPEATS)
+        elif repeats <= UNTHINNED_REPEATS or repeats.bit_count() == 1 or incident.outcome == "rolled_back":
+            report = brief.one_line(incident) + (
+                f" ({repeats} like this so far)" if repeats >= UNTHINNED_REPEATS else ""
+            )
             console.say(report)
         else:
             return
@@ -82,26 +112,71 @@ class Reporter:
         is_routine = not is_new and incident.outcome in ("skipped", "warned")
         alert = Alert(REPEATS if is_routine else ALERTS, report, ledger.bad_steps, picture)
         for sink in self.sinks:
-            with self.shielded(f"send an alert to {type(sink.logger).__name__}"):
+            with self._writing(sink, "send an alert to"):
                 sink.alert(alert, self.log_step())
 
     def _warn_of_high_share(self, ledger: Ledger) -> None:
-        """Look at the latest incidents only, or a long healthy past would hide a bad present."""
+        """Warn if many of the latest steps were dropped. A long healthy past must not hide a bad present."""
         self._recent.append((ledger.steps, ledger.dropped_steps))
         steps, dropped = ledger.steps - self._recent[0][0], ledger.dropped_steps - self._recent[0][1]
         if len(self._recent) == DROPS_FOR_A_SHARE and dropped > HIGH_SHARE * steps > 0:
             self.warn("share", f"dropped a high share of steps, {min(dropped, steps)} of the last {steps}. {_ADVICE}")
 
-    def summary(self, ledger: Ledger) -> None:
-        if self.rank != 0 or not self._causes:
+    def batch_limit(self, path: str | None) -> None:
+        """Say that a part of a batch lies beyond the limits or, with no path, that older batches were given up."""
+        if path is None:
+            self.warn("batch bytes", f"can't replay every batch: {wording.why_not_kept(NotKept('size'))}.")
+        else:
+            limits = f"{MAX_OBJECTS:,} objects and {MAX_DEPTH} levels"
+            self.warn("batch objects", f"does not copy or search {path:.200}, since it looks at no more than {limits}.")
+
+    def nonfinite_metric(self, name: str, is_poisoned: bool) -> None:
+        cause = "The weights are healthy, so look at the data and at how it is computed."
+        if is_poisoned:
+            cause = "The weights or buffers are non-finite too."
+        self.announce(
+            name, f"found that {name} is NaN or Inf, which misleads EarlyStopping and ModelCheckpoint. {cause}"
+        )
+
+    def no_optimizer_step(self, batches: int) -> None:
+        self.announce("no step", f"saw no optimizer step in {batches} batches. It can't protect updates made by hand.")
+
+    def snapshot_trouble(self, trouble: Room | str) -> None:
+        self.announce(f"snapshot {type(trouble).__name__}", wording.snapshot_trouble(trouble))
+
+    def _learned_nothing(self, steps: int) -> None:
+        """Say once that a run has kept no update, loudly enough to pass a script that has silenced the logs."""
+        if self.rank == 0 and "nothing" not in self._warned:
+            self._warned.add("nothing")
+            message = f"NaNGuard dropped every one of this run's {count(steps, 'step')}: the model has learned NOTHING."
+            console.say(message, logging.ERROR)
+            warnings.warn(f"{message} The reports are in {self.folder.url}", UserWarning, stacklevel=2)
+
+    def summary(self, has_returned: bool) -> None:
+        """Sum up the incidents, if there are new ones. ``has_returned`` means that no error tells the user."""
+        if not self._has_news:
             return
+        self._has_news, ledger = False, self.ledger
         lines = [
             f"NaNGuard dropped {ledger.dropped_steps} of {ledger.steps} steps (bad steps: {ledger.bad_steps}, "
             f"skips: {ledger.skipped_steps}, rollbacks: {ledger.rollbacks})."
         ]
         examples = {cause_of(incident): incident for incident in ledger.incidents}
-        causes = [(count, examples[cause]) for cause, count in self._causes.most_common(5) if cause in examples]
-        lines += [f"  {count:>5} x {text.cause(example)}" for count, example in causes]
+        causes = [(times, examples[cause]) for cause, times in self._causes.most_common(5) if cause in examples]
+        lines += [f"  {times:>5} x {brief.cause(example)}" for times, example in causes]
         if ledger.dropped_steps > max(2, HIGH_SHARE * ledger.steps):
             lines.append(f"  That is a high share, {ledger.dropped_steps / ledger.steps:.0%}. {_ADVICE}")
         console.say("\n".join([*lines, f"  The reports are in {self.folder.url}"]))
+        steps = ledger.steps - self._steps_before
+        if has_returned and 0 < steps <= ledger.dropped_steps - self._dropped_before:
+            self._learned_nothing(steps)
+
+
+def load_ledger(ledger: Ledger, state: Mapping[str, Any]) -> bool:
+    """Load a guard's state, or say why not. The user's checkpoint matters more than these records."""
+    try:
+        ledger.load_state_dict(state)
+    except ValueError as error:
+        console.say(f"NaNGuard ignores its state in this checkpoint and counts afresh: {error}.")
+        return False
+    return True

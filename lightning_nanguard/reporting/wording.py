@@ -1,49 +1,131 @@
-"""The sentences that say what the guard did, and what to do next."""
+"""The sentences that say what was wrong, what the guard did, and what to do next."""
 
-from collections.abc import Iterator
-
-from lightning_nanguard.incident import Incident
+from lightning_nanguard.base.batch_copies import MAX_BYTES
+from lightning_nanguard.base.text import count
+from lightning_nanguard.checks.failure import Failure, Poison
+from lightning_nanguard.checks.trend import Trend
+from lightning_nanguard.checks.window import NotKept
+from lightning_nanguard.diagnosis.findings import Diagnosis, Unknown
 from lightning_nanguard.options import Options
-from lightning_nanguard.recovery.policy import Decision, Fault
-from lightning_nanguard.reporting.text import count
+from lightning_nanguard.recovery.policy import Fault, Plan, Reason
+from lightning_nanguard.state.memory import GB
+from lightning_nanguard.state.snapshots import Room
 
 STILL_POISONED = "The state is non-finite even after the rollback. Do not keep this model; resume from a checkpoint."
-REFUSED = "the step raised an error on a non-finite value"
-AFTER_REFUSAL = (
-    ("Action", "None. An error in your step passes through unchanged."),
-    (
-        "Next",
-        "To have such steps dropped instead, let the value reach the loss: pass validate_args=False to "
-        "distributions, and use binary_cross_entropy_with_logits or cholesky_ex.",
-    ),
-)
+_UNKNOWN = {
+    Unknown.NOT_ASKED: "not looked for, since diagnose=False.",
+    Unknown.SHARDED: "a sharded model is not replayed by default. Pass diagnose=True to find the op.",
+    Unknown.REPEAT: "this repeat was not replayed, to save time.",
+    Unknown.NOT_REPRODUCED: "the step was finite when replayed with the same batch, buffers and random state. That "
+    "suggests a nondeterministic kernel, state outside the model, a hook that edits the gradients, or faulty hardware.",
+    Unknown.ONLY_COMPILED: "the step was finite when replayed in eager mode, so only the code from torch.compile shows "
+    "it. Fused kernels round differently and draw other dropout masks; try this part without compiling it.",
+    Unknown.REPLAY_RAISED: "the replay could not run: {error}",
+    Unknown.NOT_TRACED: "the replay failed too, but the value could not be traced.",
+    Unknown.FAILED: "the diagnosis failed.",
+    Unknown.ALREADY_APPLIED: "the update was applied, so the weights that the step saw are gone.",
+    Unknown.LET_THROUGH: 'most likely the earlier bad step, which action="warn" let through.',
+    Unknown.NO_OPTIMIZER: "the guard knows of no optimizer that updates it.",
+}
+_NOT_KEPT = {
+    "iterator": "the step draws its own data from an iterator",
+    "error": "the batch could not be copied ({detail})",
+    "size": f"the latest batches take more than {MAX_BYTES // 2**30} GiB, so the older ones were not kept",
+    "edited": "the step edited {detail} in place, which is large and was not copied until now",
+}
+_REASONS = {
+    Reason.POISON: "The state itself was non-finite, so a skip could not help.",
+    Reason.PATIENCE: "{in_a_row} steps in a row were bad (patience).",
+    Reason.WEIGHTS_CLEARED: "{in_a_row} steps in a row were bad, but replays show that a rollback would not help.",
+    Reason.POISON_WITHOUT_SNAPSHOT: "The state is non-finite, and there is no snapshot to return to.",
+    Reason.PATIENCE_WITHOUT_SNAPSHOT: "{in_a_row} steps in a row were bad, and there is no snapshot to return to.",
+    Reason.NEVER_SUCCEEDED: "Every step so far has failed, {in_a_row} of them on finite inputs.",
+    Reason.TOO_MANY_SKIPS: "{in_a_row} steps in a row were dropped (max_consecutive_skips).",
+    Reason.TOO_MANY_ROLLBACKS: "{tried} (max_rollbacks={max_rollbacks}).",
+}
 
 
-def why_no_replay(options: Options) -> str:
-    if options.diagnose == "auto":
-        return "a sharded model is not replayed by default. Pass diagnose=True to find the op."
-    return "not looked for, since diagnose=False."
+def summary(found: Failure | Poison, error: Exception | None = None) -> str:
+    """Say what was wrong, for the headline."""
+    if isinstance(found, Poison):
+        others = len(set(found.parameters) - {found.owner})
+        return f"{found.tensor} is {found.kind}" + (f", and {others} more parameters are affected" if others else "")
+    if error is not None:
+        return f"the step raised {type(error).__name__} on a non-finite value"
+    sign, kind = found.sign, found.sign.kind or "not finite"
+    if sign.spike is not None:
+        return f"{sign.spike.name} jumped to {sign.spike.value:.3g} from a usual {sign.spike.usual:.3g}"
+    if sign.was_there_before:
+        return f"{sign.tensor} is {kind}"
+    return {
+        "loss": f"the loss is {kind}",
+        "gradient": f"the gradients are {kind} although the loss is finite",
+        "grad_norm": "the gradient norm overflows although every gradient is finite",
+        "buffer": f"the forward pass made the buffer {sign.tensor} non-finite",
+    }[sign.check]
 
 
-def action(incident: Incident, decision: Decision, fault: Fault, options: Options) -> Iterator[tuple[str, str]]:
+def why_unknown(diagnosis: Diagnosis) -> str:
+    assert diagnosis.unknown is not None
+    error = diagnosis.error if diagnosis.not_kept is None else why_not_kept(diagnosis.not_kept)
+    return _UNKNOWN[diagnosis.unknown].format(error=error)
+
+
+def why_not_kept(missing: NotKept) -> str:
+    return _NOT_KEPT[missing.reason].format(detail=missing.detail)
+
+
+def trend(trend: Trend) -> str:
+    """Say whether a failure was sudden or grew."""
+    norms = "{:.3g} to {:.3g}".format(*trend.norms)
+    context = "loss {:.3g} to {:.3g}, learning rate {:.3g}".format(*trend.losses, trend.learning_rate)
+    if trend.growing_layer is None:
+        return f"sudden: the gradient norm was {norms} for {trend.steps} steps ({context})"
+    growth = f"grew over {trend.steps} steps, first in {trend.growing_layer}"
+    return f"{growth}: its gradient norm went from {norms} ({context})"
+
+
+def action(plan: Plan, fault: Fault, lost_steps: int, options: Options) -> str:
+    """Say what the guard did, and why."""
     if fault.was_applied and not fault.poisoned:
-        done = "DeepSpeed had already applied the update. The weights are finite."
-    elif decision.outcome == "warned":
+        done = "The strategy had already applied the update. The weights are finite."
+    elif plan.reason is Reason.ADDED_NOTHING:
+        done = "This batch added nothing to the gradients, so the update went ahead with the other batches."
+    elif plan.outcome == "warned":
         done = 'Nothing was changed, as action="warn" asks.'
-    elif decision.restore is not None:
-        done = f"Returned to step {decision.restore} and lost {count(incident.lost_steps, 'step')}."
-        if decision.outcome == "rolled_back" and options.rollback_lr_factor != 1:
+    elif plan.restore is not None and fault.only_untrained:
+        done = (
+            f"No optimizer trains the non-finite tensors, so they alone got back their values of step {plan.restore}. "
+            "The trained weights were kept."
+        )
+    elif plan.restore is not None:
+        done = f"Returned to step {plan.restore} and lost {count(lost_steps, 'step')}."
+        if plan.outcome == "rolled_back" and options.rollback_lr_factor != 1:
             done += f" The learning rates are multiplied by {options.rollback_lr_factor:g}."
     elif fault.poisoned:
         done = "Do not keep this model."
     else:
         done = "The step was dropped; weights, optimizer and buffers are as they were before it."
-    yield "Action", f"{decision.reason} {done}".strip()
-    if decision.outcome == "raised" and decision.reason:
-        if fault.bad_data and not fault.poisoned:
-            yield "Next", "The data is corrupt. Fix or filter it, or raise max_consecutive_skips."
-        else:
-            yield (
-                "Next",
-                "Fix the cause that the first report names, or lower the learning rate, and resume from a checkpoint.",
-            )
+    steps = ", ".join(map(str, plan.tried))
+    tried = f"Rolling back to step {steps} did not help" if steps else "No rollback is allowed"
+    why = _REASONS.get(plan.reason, "").format(in_a_row=plan.in_a_row, tried=tried, max_rollbacks=options.max_rollbacks)
+    return f"{why} {done}".strip()
+
+
+def next_step(plan: Plan, fault: Fault) -> str | None:
+    """Say what to do after the guard has given up by itself."""
+    if plan.outcome != "raised" or plan.reason is Reason.ACTION:
+        return None
+    if fault.bad_data and not fault.poisoned:
+        return "The data is corrupt. Fix or filter it, or raise max_consecutive_skips."
+    return "Fix the cause that the first report names, or lower the learning rate, and resume from a checkpoint."
+
+
+def snapshot_trouble(trouble: Room | str) -> str:
+    """Continue the sentence "NaNGuard ..." for a snapshot that didn't fit or failed."""
+    if isinstance(trouble, str):
+        return f"could not take a snapshot, and goes on without it: {trouble}"
+    return (
+        f"can't roll back, and goes on with skips alone: a snapshot needs {trouble.size / GB:.3g} GB per process, "
+        f"and snapshot_memory_gb and the job's limits leave {trouble.allowed / GB:.3g} GB."
+    )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_nanguard import NaNGuard
-from tests.helpers import INF, NAN, Net, fit, make_batches
+from tests.support.helpers import INF, NAN, Net, fit, make_batches
 
 
 def refill_mask(model):

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanguard import NaNGuard
 from lightning_nanguard.checks.norms import NO_PLAN, Norms, Plan, read
-from tests.helpers import INF, NAN, At, Net, fit, make_batches
+from tests.support.helpers import INF, NAN, At, Net, fit, make_batches
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.cfloat]
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from lightning_nanguard import LoopGuard
-from tests.helpers import INF, assert_identical
+from tests.support.helpers import INF, assert_identical
 
 
 def values():

@@ -16,12 +16,12 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from lightning_nanguard import LoopGuard, NaNGuard, batches, replay
+from lightning_nanguard import LoopGuard, NaNGuard, replay
+from lightning_nanguard.base.batch_copies import copy_for_replay
+from lightning_nanguard.bundles.codec import Decoder, encode
 from lightning_nanguard.cli import main
-from lightning_nanguard.diagnosis.codec import Decoder, encode
 from lightning_nanguard.reporting import files
-from tests.helpers import ROOT, ManualNet, Net, assert_identical, fit, make_batches, run_python
-from tests.recovery.test_skip import TwoOptimizers
+from tests.support.helpers import ROOT, ManualNet, Net, TwoOptimizers, assert_identical, fit, make_batches, run_python
 
 Pair = collections.namedtuple("Pair", "left right")
 CASES = ROOT / "tests" / "cases"
@@ -151,13 +151,13 @@ def test_nested_batches_round_trip():
     for seed in range(150):
         batch = random_batch(random.Random(seed))
         assert_same(round_trip(batch), batch)
-        assert_same(batches.clone(batch)[0], batch)
+        assert_same(copy_for_replay(batch).batch, batch)
 
 
 def test_tokenizer_output_round_trips():
     encoding = pytest.importorskip("transformers").BatchEncoding({"input_ids": torch.ones(2, 3)})
     assert torch.equal(round_trip(encoding).input_ids, encoding.input_ids)
-    batches.clone(encoding)[0]["input_ids"].zero_()
+    copy_for_replay(encoding).batch["input_ids"].zero_()
     assert encoding.input_ids.all()
 
 
@@ -182,7 +182,7 @@ def test_bad_bundle_gets_a_short_message(spoil, message, capsys):
     path = Path(bundle_of(Net()).bundle)
     spoil(path)
     capsys.readouterr()
-    assert main(["replay", str(path), "--model", "tests.helpers:Net"]) == 2
+    assert main(["replay", str(path), "--model", "tests.support.helpers:Net"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not Path("ran").exists()
@@ -193,7 +193,7 @@ def test_bad_bundle_gets_a_short_message(spoil, message, capsys):
     [
         ("Net", "Expected MODULE:NAME"),
         ("nowhere:Net", "Can't import"),
-        ("tests.helpers:Missing", "has no Missing"),
+        ("tests.support.helpers:Missing", "has no Missing"),
         ("torch.nn:Linear", "Can't build"),
         ("torch.nn:Identity", "needs a loss function"),
     ],
@@ -219,7 +219,7 @@ def test_report_command_sums_up_and_survives_a_half_written_line(capsys):
 
 
 def test_gumbel_bundle_in_a_fresh_process(tmp_path):
-    from tests.test_cases import load_case, train
+    from tests.support.cases import load_case, train
 
     source, guard = Path(shutil.copy(CASES / "gumbel_softmax_masked.py", tmp_path)), NaNGuard()
     train(load_case(source), guard)

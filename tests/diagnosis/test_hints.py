@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from lightning_nanguard import LoopGuard, NonFiniteError, diagnose
 from lightning_nanguard.diagnosis.hints import FALLBACK, HINTS, STATE_HINTS
-from tests.helpers import INF, NAN
+from tests.support.helpers import INF, NAN
 
 EYE = torch.eye(4, dtype=torch.bool)
 ALL = torch.ones(4, 4, dtype=torch.bool)

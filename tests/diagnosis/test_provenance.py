@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_nanguard import LoopGuard, diagnose
-from tests.helpers import INF, NAN, Net, make_batches
+from tests.support.helpers import INF, NAN, Net, make_batches
 
 # Each keeps rows apart, and passes on any non-finite value that it is given.
 HARMLESS = [

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_nanguard import NaNGuard, diagnose, is_replaying
-from tests.helpers import NAN, Net, assert_identical, fit, make_batches, make_trainer, state_of
+from tests.support.helpers import NAN, Net, assert_identical, fit, make_batches, make_trainer, state_of
 
 
 class Restless(Net):

@@ -8,9 +8,8 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from lightning_nanguard import NaNGuard, NonFiniteError
-from tests.distributed.launch import on_two_ranks
-from tests.distributed.test_strategies import assert_same_on_both, data
-from tests.helpers import NAN, At, Net, assert_identical, fit, without
+from tests.support.helpers import NAN, At, Net, assert_identical, fit, without
+from tests.support.ranks import assert_same_on_both, batches_of_rank, on_two_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -43,11 +42,11 @@ def train(stage, batches, *callbacks, **kwargs):
 
 
 def rank_skips(rank, stage):
-    assert_identical(train(stage, data(rank), NaNGuard()), train(stage, data(rank)))
+    assert_identical(train(stage, batches_of_rank(rank), NaNGuard()), train(stage, batches_of_rank(rank)))
     for guilty, kind, window in ((0, "input", 1), (1, "forward", 2), (1, "backward", 1)):
         guard, options = NaNGuard(diagnose=True), {"accumulate_grad_batches": window}
-        guarded = train(stage, data(rank, bad=[4] * (rank == guilty), kind=kind), guard, **options)
-        assert_identical(guarded, train(stage, without(data(rank), range(4, 4 + window)), **options))
+        guarded = train(stage, batches_of_rank(rank, bad=[4] * (rank == guilty), kind=kind), guard, **options)
+        assert_identical(guarded, train(stage, without(batches_of_rank(rank), range(4, 4 + window)), **options))
         assert_same_on_both(guard)
         (incident,) = guard.incidents
         assert (incident.batch_idx, incident.outcome) == (4, "skipped")
@@ -61,7 +60,7 @@ def rank_skips(rank, stage):
         shard_of(model.body[0].weight).fill_(NAN)
 
     with pytest.raises(NonFiniteError, match="no snapshot"):
-        train(stage, data(rank), At([9], damage), NaNGuard())
+        train(stage, batches_of_rank(rank), At([9], damage), NaNGuard())
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

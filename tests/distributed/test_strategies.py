@@ -15,8 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanguard import LoopGuard, NaNGuard, is_replaying, replay
-from tests.distributed.launch import on_two_ranks
-from tests.helpers import (
+from tests.support.helpers import (
     NAN,
     ROOT,
     At,
@@ -27,10 +26,11 @@ from tests.helpers import (
     is_finite,
     make_batches,
     run_python,
+    scaler,
     without,
 )
-from tests.recovery.test_skip import scaler
-from tests.test_loop import Loop
+from tests.support.hosts import Loop, Run, assert_no_trace
+from tests.support.ranks import assert_same_on_both, batches_of_rank, on_two_ranks
 
 HAS_FSDP2 = hasattr(torch.distributed.fsdp, "fully_shard")
 
@@ -122,24 +122,23 @@ def train(setup, batches, *callbacks, model=None, **kwargs):
     return state.state
 
 
-def data(rank, setup="ddp", bad=(), kind="forward"):
-    return make_batches(10, bad, kind, seed=1 if setup == "tensor_parallel" else rank + 1)
+class RankHarness:
+    def __init__(self, setup):
+        self.setup = setup
 
-
-def assert_same_on_both(guard):
-    both = [None, None]
-    dist.all_gather_object(both, list(guard.incidents))
-    assert both[0] == both[1]
+    def train(self, batches, guard=None, damage=None):
+        guard = guard and NaNGuard(**guard)
+        return Run(train(self.setup, batches, *([guard] if guard else [])), None, guard, None, None)
 
 
 def rank_drops(rank, setup):
     window = 2 if setup == "accumulation" else 1
     for guilty in (0, 1):
         for action, kind in (("skip", "forward"), ("rollback", "backward"), ("skip", "input")):
-            guard = NaNGuard(action=action, snapshot_every=2, diagnose=True, dirpath=f"{guilty}-{kind}")
-            guarded = train(setup, data(rank, setup, [3 * window] * (rank == guilty), kind), guard)
+            options = {"action": action, "snapshot_every": 2, "diagnose": True, "dirpath": f"{guilty}-{kind}"}
+            batches = batches_of_rank(rank, setup, [3 * window] * (rank == guilty), kind)
             dropped = range((2 if action == "rollback" else 3) * window, 4 * window)
-            assert_identical(guarded, train(setup, without(data(rank, setup), dropped)))
+            guard = assert_no_trace(RankHarness(setup), batches, dropped, options).guard
             assert_same_on_both(guard)
             (incident,) = guard.incidents
             culprit = incident.culprit
@@ -169,7 +168,9 @@ def rank_has_one_bad_shard(rank, setup):
                 next(shard for shard in shards if shard.numel()).view(-1)[0] = NAN
 
     guard = NaNGuard()
-    assert_identical(train(setup, data(rank), OneBadElement(), guard), train(setup, without(data(rank), [3])))
+    assert_identical(
+        train(setup, batches_of_rank(rank), OneBadElement(), guard), train(setup, without(batches_of_rank(rank), [3]))
+    )
     (incident,) = guard.incidents
     assert (incident.check, incident.reproduced, len(incident.parameters)) == ("gradient", None, 1)
     assert "noticed on 1" in str(incident)
@@ -211,8 +212,10 @@ def rank_has_poisoned_state(rank, setup):
 
     guard, saver = NaNGuard(snapshot_every=2), ModelCheckpoint("ckpt", every_n_train_steps=1, save_top_k=-1)
     callbacks = [saver] if setup == "ddp" else []
-    guarded = train(setup, data(rank), At([2], damage), guard, *callbacks, enable_checkpointing=bool(callbacks))
-    assert_identical(guarded, train(setup, without(data(rank), [2] if callbacks else [2, 3])))
+    guarded = train(
+        setup, batches_of_rank(rank), At([2], damage), guard, *callbacks, enable_checkpointing=bool(callbacks)
+    )
+    assert_identical(guarded, train(setup, without(batches_of_rank(rank), [2] if callbacks else [2, 3])))
     assert [(i.check, i.restored_step, i.culprit.rank) for i in guard.incidents] == [("optimizer", 2, 1)]
     assert all(is_finite(torch.load(path)["optimizer_states"]) for path in Path().glob("ckpt/*"))
 
@@ -232,8 +235,8 @@ def rank_fails_in_replay(rank):
                 return super().forward(batch)
 
         guard = NaNGuard()
-        guarded = train("collective", data(rank, bad=[3] * rank), guard, model=Fragile())
-        assert_identical(guarded, train("collective", without(data(rank), [3])))
+        guarded = train("collective", batches_of_rank(rank, bad=[3] * rank), guard, model=Fragile())
+        assert_identical(guarded, train("collective", without(batches_of_rank(rank), [3])))
         assert_same_on_both(guard)
         assert (guard.incidents[0].culprit, guard.incidents[0].reproduced) == (None, None)
 
@@ -256,7 +259,7 @@ def rank_counts_collectives(rank):
             At([3], lambda *_, mode=mode: mode.__enter__()),
             At([9], lambda *_, m=mode: m.__exit__(None, None, None)),
         )
-        train("accumulation", data(rank), *guards, *watch)
+        train("accumulation", batches_of_rank(rank), *guards, *watch)
         runs.append(sizes)
     assert [size for size in runs[1] if size != (3,)] == runs[0]
     assert runs[1].count((3,)) == 3  # six micro-batches, three optimizer steps
@@ -268,7 +271,7 @@ def test_healthy_step_adds_one_small_collective():
 
 def rank_has_other_options(rank):
     with pytest.raises(ValueError, match="`patience` is 1 on rank 0 and 2 on rank 1"):
-        train("ddp", data(rank), NaNGuard(patience=rank + 1))
+        train("ddp", batches_of_rank(rank), NaNGuard(patience=rank + 1))
 
 
 def test_different_options_are_refused():
@@ -277,7 +280,7 @@ def test_different_options_are_refused():
 
 def rank_shares_memory(rank):
     guard = NaNGuard(action="rollback", snapshot_memory_gb=1.2e-6)  # enough for one rank alone
-    train("ddp", data(rank, bad=[3] * rank), guard)
+    train("ddp", batches_of_rank(rank, bad=[3] * rank), guard)
     assert [incident.outcome for incident in guard.incidents] == ["skipped"]
 
 
@@ -295,12 +298,12 @@ def rank_loops(rank, use_fabric):
 
     if not use_fabric:
         dist.init_process_group("gloo")
-    healthy = Loop({"snapshot_every": 2}, dropout=0.1, **setup()).run(data(rank)).state()
-    assert_identical(healthy, Loop(dropout=0.1, **setup()).run(data(rank)).state())
+    healthy = Loop({"snapshot_every": 2}, dropout=0.1, **setup()).run(batches_of_rank(rank)).state()
+    assert_identical(healthy, Loop(dropout=0.1, **setup()).run(batches_of_rank(rank)).state())
     for guilty, action, dropped in ((0, "skip", [3]), (1, "rollback", [2, 3])):
         guarded = Loop({"action": action, "snapshot_every": 2}, **setup())
-        guarded.run(data(rank, bad=[3] * (rank == guilty), kind="backward"))
-        assert_identical(guarded.state(), Loop(**setup()).run(without(data(rank), dropped)).state())
+        guarded.run(batches_of_rank(rank, bad=[3] * (rank == guilty), kind="backward"))
+        assert_identical(guarded.state(), Loop(**setup()).run(without(batches_of_rank(rank), dropped)).state())
         culprit = guarded.guard.incidents[0].culprit
         assert (culprit.rank, culprit.module, culprit.rows) == (guilty, "root", (3,))
 
@@ -344,7 +347,7 @@ class Compressing(L.Callback):
 
 def rank_compresses(rank):
     guard = NaNGuard()
-    assert is_finite(train("ddp", data(rank, bad=[4] * rank), guard, Compressing()))
+    assert is_finite(train("ddp", batches_of_rank(rank, bad=[4] * rank), guard, Compressing()))
     assert [incident.batch_idx for incident in guard.incidents] == [4]
 
 
@@ -370,7 +373,9 @@ class LoggingLate(Net):
 def rank_logs_a_nan_alone(rank):
     model = LoggingLate()
     strategy = DDPStrategy(find_unused_parameters=True)
-    trainer = fit(model, data(rank, bad=[0] * rank, kind="forward"), NaNGuard(), devices=2, strategy=strategy)
+    trainer = fit(
+        model, batches_of_rank(rank, bad=[0] * rank, kind="forward"), NaNGuard(), devices=2, strategy=strategy
+    )
     assert trainer.callback_metrics["first"] < 10
     assert trainer.callback_metrics["second"] == 1000
 

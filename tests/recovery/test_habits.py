@@ -15,21 +15,23 @@ from torchmetrics.aggregation import RunningMean
 from torchmetrics.classification import BinaryPrecision, BinaryRecall
 
 from lightning_nanguard import LoopGuard, NaNGuard, NonFiniteError, diagnose
-from tests.helpers import (
+from tests.support.helpers import (
     NAN,
     At,
     ManualNet,
     Net,
     assert_identical,
+    checkpoints,
+    damage_moment,
     damage_weight,
     fit,
+    is_sound,
     make_batches,
     make_trainer,
+    scaler,
     state_of,
     without,
 )
-from tests.recovery.test_rollback import checkpoints, damage_moment, is_sound
-from tests.recovery.test_skip import scaler
 
 
 class Count(Metric):

@@ -33,7 +33,7 @@ def simulate(rng, action):
             step, dropped, strikes = step + 1, 0, 0
             continue
         kind = rng.choice(["bad_data", "bad_data", "poisoned", "spike", "plain", "plain"])
-        decision = policy.on_bad_step(Fault(step=step, **{kind: True} if kind != "plain" else {}), snapshots)
+        decision = policy.plan(Fault(step=step, **{kind: True} if kind != "plain" else {}), snapshots)
         dropped, strikes = dropped + 1, strikes + (kind != "bad_data")
         assert decision.restore is None or decision.restore in snapshots
         if action == "warn":
@@ -48,7 +48,7 @@ def simulate(rng, action):
         if decision.outcome == "skipped":
             assert kind != "poisoned"
             assert kind == "spike" or action != "rollback" or not snapshots
-            assert kind != "plain" or action != "auto" or strikes < options.patience
+            assert kind != "plain" or action != "auto" or strikes % options.patience or not snapshots
         if decision.outcome == "rolled_back":
             assert action == "rollback" or kind == "poisoned" or (kind != "bad_data" and strikes >= options.patience)
             rollbacks = 1 if step >= furthest + options.snapshot_every else rollbacks + 1

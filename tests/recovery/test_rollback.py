@@ -10,22 +10,25 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProg
 from torch.optim import lr_scheduler
 
 from lightning_nanguard import NaNGuard, NonFiniteError
-from tests.helpers import (
-    INF,
+from tests.support.helpers import (
     NAN,
     At,
     Net,
+    TwoOptimizers,
     assert_identical,
+    checkpoints,
+    damage_moment,
     damage_weight,
+    ema,
     fit,
     is_finite,
+    is_sound,
     loader,
     make_batches,
     make_trainer,
     state_of,
     without,
 )
-from tests.recovery.test_skip import SETUPS, TwoOptimizers, ema, train
 
 
 def outcomes(guard):
@@ -36,27 +39,11 @@ def weights(trainer):
     return state_of(trainer, metrics=False)
 
 
-@pytest.mark.parametrize("setup", SETUPS)
-def test_rollback_equals_never_seeing_the_batches(setup, accelerator):
-    size = 3 if "accumulation" in setup else 1
-    guard = NaNGuard(action="rollback", snapshot_every=3)
-    guarded = train(setup, accelerator, make_batches(9 * size, [5 * size], "backward"), guard, epochs=1)
-    plain = train(setup, accelerator, without(make_batches(9 * size), range(3 * size, 6 * size)), epochs=1)
-    assert_identical(weights(guarded), weights(plain))
-    assert outcomes(guard) == [("rolled_back", 3)]
-    assert "Returned to step 3 and lost 2 steps" in " ".join(str(guard.incidents[0]).split())
-    assert is_finite(dict(guarded.callback_metrics))
-
-
 def test_rollback_with_two_optimizers():
     guard = NaNGuard(action="rollback", snapshot_every=4)
     guarded = fit(TwoOptimizers(), make_batches(7, [3], "backward"), guard)
     assert_identical(weights(guarded), weights(fit(TwoOptimizers(), without(make_batches(7), [2, 3]))))
     assert outcomes(guard) == [("rolled_back", 4)]
-
-
-def damage_moment(trainer, model):
-    trainer.optimizers[0].state[model.head.weight]["exp_avg_sq"].fill_(INF)
 
 
 def damage_statistics(trainer, model):
@@ -113,7 +100,7 @@ def test_finite_but_doomed_snapshot():
 
 
 def test_gives_up_with_the_history_and_a_next_action():
-    guard, model = NaNGuard(patience=1, max_rollbacks=2, snapshot_every=2), Net()
+    guard, model = NaNGuard(patience=1, max_rollbacks=2, snapshot_every=2, diagnose=False), Net()
     with pytest.raises(NonFiniteError, match="Rolling back to step 4, 2 did not help") as error:
         fit(model, make_batches(20, range(5, 20), "forward"), guard)
     assert "Next" in str(error.value)
@@ -135,17 +122,6 @@ def test_endless_corrupt_data_raises():
     assert outcomes(guard) == [("skipped", None)] * 99 + [("raised", None)]
 
 
-@pytest.mark.parametrize(("action", "outcome"), [("stop", "stopped"), ("raise", "raised")])
-def test_restores_before_stopping_or_raising(action, outcome):
-    guard, model = NaNGuard(action=action, snapshot_every=2), Net()
-    try:
-        fit(model, make_batches(9), At([3], damage_weight), guard)
-    except NonFiniteError:
-        assert action == "raise"
-    assert outcomes(guard) == [(outcome, 2)]
-    assert_identical(weights(model.trainer), weights(fit(Net(), make_batches(2))))
-
-
 def test_skip_raises_on_poison_and_refuses_a_later_checkpoint():
     model = Net()
     with pytest.raises(NonFiniteError, match="no snapshot"):
@@ -163,15 +139,6 @@ def test_model_that_starts_with_nan_is_named(name, phase):
         fit(model, make_batches(3), NaNGuard(action="stop"))
     culprit = error.value.incident.culprit
     assert (culprit.phase, culprit.tensor, model.trainer.global_step) == (phase, name, 0)
-
-
-def checkpoints():
-    return {path.name: torch.load(path, weights_only=True) for path in Path().rglob("*.ckpt")}
-
-
-def is_sound(checkpoint):
-    rates = [group["lr"] for state in checkpoint["optimizer_states"] for group in state["param_groups"]]
-    return is_finite([checkpoint["state_dict"], checkpoint["optimizer_states"], torch.tensor(rates)])
 
 
 def damage_rate(trainer, model):
@@ -295,7 +262,7 @@ def test_snapshots_keep_within_memory_and_reuse_it(gigabytes, kept):
     guard, steps, addresses = NaNGuard(snapshot_every=1, snapshot_memory_gb=gigabytes), [], []
 
     def look(trainer, model):
-        snapshots = guard._driver.engine.responder.snapshots
+        snapshots = guard._driver.engine._responder.snapshots
         steps[:] = snapshots.steps
         addresses.append({copy.values.data_ptr() for s in snapshots.kept for copy in s.vault.copies.values()})
 

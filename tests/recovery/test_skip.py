@@ -1,43 +1,25 @@
-"""A healthy run is untouched, and a skipped step leaves no trace."""
-
-import random
+"""Skips in the corners of Lightning that the conformance suite doesn't reach."""
 
 import lightning as L
-import numpy as np
 import pytest
 import torch
 from lightning.pytorch import callbacks
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_nanguard import NaNGuard, NonFiniteError
-from tests.helpers import (
+from tests.support.helpers import (
     NAN,
     ManualNet,
     Net,
+    TwoOptimizers,
     assert_identical,
     fit,
-    is_finite,
     make_batches,
+    scaler,
     spoil,
     state_of,
     without,
 )
-
-
-def scaler(device, init_scale=256.0):
-    amp = torch.amp.GradScaler(device, init_scale=init_scale, growth_interval=4)
-    return {"plugins": [MixedPrecision("16-mixed", device, amp)]}
-
-
-def fused(parameters):
-    return torch.optim.AdamW(parameters, lr=0.01, fused=True)
-
-
-def ema():
-    if not hasattr(callbacks, "EMAWeightAveraging"):
-        pytest.skip("this Lightning has no EMAWeightAveraging")
-    return callbacks.EMAWeightAveraging(decay=0.9)
 
 
 class PeekingSGD(torch.optim.SGD):
@@ -48,60 +30,6 @@ class PeekingSGD(torch.optim.SGD):
             for parameter in self.param_groups[0]["params"]:
                 parameter.mul_(0.99)
         return super().step(closure)
-
-
-SETUPS = {
-    "plain": lambda device: {},
-    "clip_by_norm": lambda device: {"gradient_clip_val": 0.1},
-    "clip_by_value": lambda device: {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"},
-    "accumulation": lambda device: {"accumulate_grad_batches": 3},
-    "bf16_mixed": lambda device: {"precision": "bf16-mixed"},
-    "double": lambda device: {"precision": "64-true"},
-    "scaler": scaler,
-    "scaler_accumulation": lambda device: scaler(device) | {"accumulate_grad_batches": 3},
-    "fused": lambda device: {"optimizer": fused},
-    "fused_scaler": lambda device: scaler(device) | {"optimizer": fused},
-    "momentum": lambda device: {"optimizer": lambda p: torch.optim.SGD(p, lr=0.01, momentum=0.9)},
-    "lbfgs": lambda device: {"optimizer": lambda p: torch.optim.LBFGS(p, lr=0.1, max_iter=3)},
-    "ema": lambda device: {"callbacks": [ema()]},
-    "manual": lambda device: {"model": ManualNet},
-    "manual_scaler": lambda device: scaler(device) | {"model": ManualNet},
-    "manual_raw": lambda device: {"model": lambda **kwargs: ManualNet(raw=True, **kwargs)},
-}
-
-
-def train(setup, device, batches, *guard, dropout=0.0, epochs=2):
-    if device == "mps" and any(word in setup for word in ("double", "scaler", "bf16")):
-        pytest.skip("MPS lacks this precision")
-    kwargs = SETUPS[setup](device)
-    model = kwargs.pop("model", Net)(optimizer=kwargs.pop("optimizer", None), dropout=dropout)
-    return fit(model, batches, *kwargs.pop("callbacks", []), *guard, max_epochs=epochs, accelerator=device, **kwargs)
-
-
-@pytest.mark.parametrize("setup", SETUPS)
-def test_healthy_run_is_untouched(setup, accelerator):
-    results = []
-    for guard in ([], [NaNGuard(snapshot_every=2)]):
-        L.seed_everything(0, verbose=False)
-        trainer = train(setup, accelerator, make_batches(9), *guard, dropout=0.3)
-        results.append((state_of(trainer), torch.rand(1, device=accelerator), random.random(), np.random.rand()))
-    assert_identical(*results)
-    assert not guard[0].incidents
-
-
-@pytest.mark.parametrize("kind", ["input", "backward"])
-@pytest.mark.parametrize("bad", [0, 4, 8])
-@pytest.mark.parametrize("setup", SETUPS)
-def test_skip_leaves_no_trace(setup, bad, kind, accelerator):
-    guard = NaNGuard()
-    guarded = train(setup, accelerator, make_batches(9, [bad], kind), guard)
-    window = range(bad // 3 * 3, bad // 3 * 3 + 3) if "accumulation" in setup else [bad]
-    plain = train(setup, accelerator, without(make_batches(9), window))
-    assert_identical(state_of(guarded), state_of(plain))
-    assert [(i.epoch, i.batch_idx, i.outcome) for i in guard.incidents] == [(0, bad, "skipped"), (1, bad, "skipped")]
-    assert guard.incidents[0].culprit.phase == kind
-    assert guard.incidents[0].culprit.rows == (3,)
-    assert is_finite(dict(guarded.callback_metrics))
 
 
 def test_optimizer_that_moves_weights_early_is_learned():
@@ -164,14 +92,6 @@ def test_stop_ignores_min_epochs_and_min_steps():
     assert (trainer.min_epochs, trainer.min_steps) == (3, 15)
 
 
-def test_raise_skips_first():
-    model = Net()
-    with pytest.raises(NonFiniteError, match=r'the input batch\["x"\]') as error:
-        fit(model, make_batches(6, [2]), NaNGuard(action="raise"))
-    assert (error.value.incident.batch_idx, error.value.incident.outcome) == (2, "raised")
-    assert_identical(state_of(model.trainer, metrics=False), state_of(fit(Net(), make_batches(2)), metrics=False))
-
-
 def test_warn_changes_nothing_and_reports_poison_once():
     guard = NaNGuard(action="warn")
     guarded, plain = (fit(Net(), make_batches(9, [2], "backward"), *g) for g in ([guard], []))
@@ -179,36 +99,6 @@ def test_warn_changes_nothing_and_reports_poison_once():
     assert [(i.batch_idx, i.outcome) for i in guard.incidents] == [(2, "warned"), (2, "warned")]
     assert guard.incidents[1].culprit is None
     assert guarded.global_step == 9
-
-
-@pytest.mark.parametrize("action", ["auto", "skip"])
-def test_skipping_has_a_limit(action):
-    guard = NaNGuard(action=action, max_consecutive_skips=7)
-    with pytest.raises(NonFiniteError, match="max_consecutive_skips"):
-        fit(Net(), make_batches(3, range(3)), guard, max_steps=5, max_epochs=-1)
-    assert [incident.outcome for incident in guard.incidents] == ["skipped"] * 6 + ["raised"]
-
-
-class TwoOptimizers(Net):
-    def __init__(self, skip=()):
-        super().__init__()
-        self.automatic_optimization, self.skip = False, skip
-        self.other = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))
-
-    def training_step(self, batch, batch_idx):
-        losses = (lambda: self.other(batch["x"]).pow(4).mean(), lambda: self.loss(batch))
-        for number, (optimizer, loss) in enumerate(zip(self.optimizers(), losses, strict=True)):
-            if (batch_idx, number) not in self.skip:
-                self.toggle_optimizer(optimizer)
-                self.manual_backward(loss())
-                self.clip_gradients(optimizer, 0.5, "norm")
-                optimizer.step()
-                optimizer.zero_grad()
-                self.untoggle_optimizer(optimizer)
-
-    def configure_optimizers(self):
-        main = [*self.body.parameters(), *self.head.parameters()]
-        return [torch.optim.Adam(parameters, lr=0.01) for parameters in (self.other.parameters(), main)]
 
 
 def test_manual_optimization_drops_only_the_failing_optimizer():

@@ -7,19 +7,11 @@ from pathlib import Path
 import pytest
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_nanguard import NaNGuard
 from lightning_nanguard.reporting import figure
-from tests.helpers import At, Net, fit, make_batches
-
-
-def events_in(folder):
-    return EventAccumulator(str(folder), size_guidance={"tensors": 0, "images": 0}).Reload()
-
-
-def alerts_in(events, tag="alerts"):
-    return [event.tensor_proto.string_val[0].decode() for event in events.Tensors(f"nanguard/{tag}/text_summary")]
+from tests.support.boards import alerts_in, events_in
+from tests.support.helpers import At, Net, fit, make_batches
 
 
 def test_tensorboard_and_csv_at_once():
@@ -65,6 +57,7 @@ def test_wandb(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     logger, guard = WandbLogger(offline=True, save_dir=tmp_path), NaNGuard()
     fit(Net(), make_batches(4, [2], "backward"), guard, logger=logger)
+    assert Path(guard.incidents[0].bundle).parent.parent.name == logger.experiment.id
     logger.experiment.finish()
     table = json.loads(next(tmp_path.glob("wandb/offline-*/files/media/table/nanguard/*.json")).read_text())
     assert table["data"] == [[2, str(guard.incidents[0])]]

@@ -8,8 +8,8 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from torch import nn
 
 from lightning_nanguard import NaNGuard
-from tests.helpers import ROOT, Net, culprit_line, fit, make_batches
-from tests.reporting.test_loggers import alerts_in, events_in
+from tests.support.boards import alerts_in, events_in
+from tests.support.helpers import ROOT, Net, culprit_line, fit, make_batches
 
 NASTY = "<b>x</b> $\\frac$ **y** ``` [z](javascript:z) \x1b[2J\n# h"
 
@@ -19,7 +19,7 @@ def test_report_is_on_the_console_clear_of_the_progress_bar(capsys):
     fit(Net(), make_batches(6, [2], "backward"), guard, TQDMProgressBar(), enable_progress_bar=True)
     output = capsys.readouterr()
     assert f"\n{guard.incidents[0]}\n" in output.err
-    assert f"helpers.py:{culprit_line(ROOT / 'tests' / 'helpers.py')}" in output.err
+    assert f"helpers.py:{culprit_line(ROOT / 'tests' / 'support' / 'helpers.py')}" in output.err
     assert "NaNGuard dropped 1 of 6 steps" in output.err
     assert "nanguard/skipped_steps=1" in output.out
 

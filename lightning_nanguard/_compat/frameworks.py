@@ -1,0 +1,35 @@
+"""What the lower layers must recognise of the training frameworks, without importing one."""
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+PACKAGES = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")
+"""Their code is never the user's own."""
+
+
+def is_stock_module(module: object) -> bool:
+    """Say whether a module is one of torch's layers or Fabric's wrappers, which keep no state in plain attributes."""
+    return type(module).__module__.startswith(("torch.", "lightning.fabric"))
+
+
+def loaded_versions() -> dict[str, str]:
+    """Return the version of each loaded library that can change how a step runs."""
+    names = ("torch", "lightning", "pytorch_lightning", "numpy")
+    return {name: str(sys.modules[name].__version__) for name in names if name in sys.modules}
+
+
+def hyperparameters_of(module: object) -> dict[str, Any]:
+    """Return the constructor's arguments, if the module has saved them."""
+    return dict(module.hparams_initial) if hasattr(module, "hparams_initial") else {}
+
+
+def is_partitioned(parameter: Tensor) -> bool:
+    """Say whether DeepSpeed's ZeRO stage 3 has split this parameter among the ranks."""
+    return "ds_id" in vars(parameter)
+
+
+def stored_part(parameter: Any) -> Tensor:
+    """Return the tensor that holds this rank's values of a parameter."""
+    return parameter.ds_tensor if is_partitioned(parameter) else parameter

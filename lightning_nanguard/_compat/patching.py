@@ -1,0 +1,58 @@
+"""Instance attributes that are replaced for a while and then put back."""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+_ABSENT = object()
+
+
+@contextmanager
+def patched(target: object, **replacements: Any) -> Iterator[None]:
+    """Replace attributes of one object until the block ends."""
+    # Through __dict__, since modules and wrappers intercept setattr.
+    attributes = vars(target)
+    previous = {name: attributes.get(name, _ABSENT) for name in replacements}
+    attributes.update(replacements)
+    try:
+        yield
+    finally:
+        for name, value in previous.items():
+            if value is _ABSENT:
+                attributes.pop(name, None)
+            else:
+                attributes[name] = value
+
+
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class Wrapper:
+    """Stands in for a method. A copy or a pickle of its owner, as a DataLoader's worker gets, has the original."""
+
+    __slots__ = ("_recipe", "function", "original")
+
+    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        self.original = getattr(owner, name)
+        self.function = partial(wrapper, self.original)
+        # A class's own method is looked up by this name, since a decorator may have given it another.
+        self._recipe = (operator.getitem, ([self.original], 0)) if name in vars(owner) else (getattr, (owner, name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+
+@contextmanager
+def wrapped(target: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Send the calls of one object's method to ``wrapper(original, ...)`` until the block ends."""
+    with patched(target, **{name: Wrapper(target, name, wrapper)}):
+        yield

@@ -1,0 +1,103 @@
+"""Keeping a batch as it was before its step, which may edit it in place, within a limit on memory."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_nanguard._compat.torch import version_of
+from lightning_nanguard.base import batches
+
+COPIED_BYTES = 64 * 2**20
+"""The part of a batch that is always copied. The rest is borrowed, unless the step is known to edit it."""
+MAX_BYTES = 2**30
+"""All the copies of batches together."""
+
+
+class Loan(NamedTuple):
+    """A tensor that is kept without a copy, with its count of in-place writes at that time."""
+
+    path: str
+    tensor: Tensor
+    version: int
+
+
+@dataclass(slots=True)
+class BatchCopy:
+    """A batch, rebuilt from copied and borrowed leaves."""
+
+    batch: Any
+    tensors: dict[str, Tensor]
+    """By path, without those that an earlier batch held too."""
+    size: int = 0
+    """The bytes that it keeps alive."""
+    loans: list[Loan] = field(default_factory=list)
+    refused: str | None = None
+    """The path of a part that was too large or too deep to look into."""
+
+    def edited(self) -> list[str]:
+        """Return the paths of the borrowed tensors that have been written to since."""
+        return [loan.path for loan in self.loans if version_of(loan.tensor) != loan.version]
+
+
+class BatchCopier:
+    """Copies a run's batches, and learns from each how to spend less on the next.
+
+    A large part that comes again in the next batch is a source of data, such as a whole corpus or graph, and is
+    neither copied nor walked.
+    """
+
+    def __init__(self) -> None:
+        self.edited_paths: set[str] = set()
+        """The large tensors that the step edits in place, and that therefore need a copy."""
+        self._sources: dict[int, Any] = {}
+
+    def copy(self, batch: Any) -> BatchCopy:
+        if type(batch) is Tensor and not batch.requires_grad and (size := _size_of(batch)) <= COPIED_BYTES:
+            batch = batch.clone()
+            return BatchCopy(batch, {"batch": batch}, size)
+        result = BatchCopy(None, {})
+        leaves = _LeafCopier(result, self.edited_paths, self._sources)
+        walk = batches.Walk(leaves.keep, skip=self._sources)
+        result.batch, result.refused = walk.visit(batch), walk.refused
+        self._sources = walk.large_parts | leaves.large
+        return result
+
+
+class _LeafCopier:
+    def __init__(self, result: BatchCopy, edited_paths: Collection[str], sources: Collection[int]) -> None:
+        self.result, self.edited_paths, self.sources = result, edited_paths, sources
+        self.copied_bytes = 0
+        self.kept: dict[int, Any] = {}  # one tensor under two names stays one tensor
+        self.large: dict[int, Any] = {}
+
+    def keep(self, path: str, leaf: Any) -> Any:
+        if id(leaf) in self.kept:
+            return self.kept[id(leaf)]
+        size, is_source = _size_of(leaf), id(leaf) in self.sources
+        if self.copied_bytes + size <= (MAX_BYTES if path in self.edited_paths else COPIED_BYTES):
+            kept, is_source = batches.clone_leaf(leaf), False
+            self.copied_bytes += size
+        else:
+            kept = self.large[id(leaf)] = leaf
+            if isinstance(leaf, Tensor) and not leaf.is_inference():
+                self.result.loans.append(Loan(path, leaf, version_of(leaf)))
+                kept = leaf.detach().requires_grad_() if leaf.requires_grad else leaf
+        if not is_source:
+            self.result.size += size
+            if (tensor := batches.as_tensor(kept)) is not None:
+                self.result.tensors[path] = tensor
+        self.kept[id(leaf)] = kept
+        return kept
+
+
+def copy_for_replay(batch: Any) -> BatchCopy:
+    """Copy a batch that a replay may edit. The replay itself takes back its writes to borrowed tensors."""
+    return BatchCopier().copy(batch)
+
+
+def _size_of(leaf: Any) -> int:
+    if isinstance(leaf, Tensor):
+        return leaf.numel() * leaf.element_size()
+    return leaf.nbytes if batches.is_array(leaf) else 0

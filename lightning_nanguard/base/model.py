@@ -1,0 +1,165 @@
+"""A model's parts under the user's own names, indexed once so that no step has to walk it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_nanguard._compat.frameworks import is_partitioned, is_stock_module
+from lightning_nanguard._compat.torch import (
+    MODULE_BOOKKEEPING,
+    WRAPPED_CHILDREN,
+    buffers_of,
+    is_dtensor_type,
+    is_flattened_by_fsdp,
+    own_parameters,
+)
+from lightning_nanguard._compat.torchmetrics import Metric
+from lightning_nanguard.base.rng import generators_in, generators_of
+from lightning_nanguard.base.tensors import infinities_in
+
+ModelLike = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
+
+
+class BufferSlot(NamedTuple):
+    """A place in a module's table of buffers, and what it holds."""
+
+    module: nn.Module
+    key: str
+    buffer: Tensor | None
+
+
+class ModelIndex:
+    """The modules, parameters and buffers of a model, which is a module, wrapped or not, or bare tensors."""
+
+    def __init__(self, model: ModelLike) -> None:
+        self.root = model if isinstance(model, nn.Module) else None
+        self._bare = {} if isinstance(model, nn.Module) else _name_tensors(model)
+        self.refresh()
+        self.initial_infinities = {name: infinities_in(buffer) for name, buffer in self.buffers().items()}
+
+    def refresh(self) -> None:
+        """Pick up modules and parameters that were added or replaced."""
+        self.module_names: dict[int, str] = {}
+        self.modules: list[nn.Module] = []
+        if self.root is not None:
+            self._visit(self.root, "")
+        sharded_types = {kind for kind in set(map(type, self.modules)) if hasattr(kind, "reshard")}
+        self._fully_sharded: list[Any] = [module for module in self.modules if type(module) in sharded_types]
+        self.reshard()
+        self.parameters: dict[str, Tensor] = dict(self._bare)
+        self.parameter_names = {id(tensor): name for name, tensor in self._bare.items()}
+        for module in self.modules:
+            for key, parameter in own_parameters(module).items():
+                if parameter is not None and id(parameter) not in self.parameter_names:
+                    name = self.parameter_names[id(parameter)] = self.path(module, key)
+                    self.parameters[name] = parameter
+        others = [m for m in self.modules if not is_stock_module(m)]
+        self.metrics = [module for module in others if isinstance(module, Metric)]
+        self.custom_modules = [module for module in others if not isinstance(module, Metric)]
+        self._tables = [buffers_of(module) for module in self.modules]
+        self._owned_tables = list(zip(self.modules, self._tables, strict=True))
+        by_device = {p.device: p for p in reversed(self.parameters.values()) if not p.is_meta}
+        self._main_parameter = min(by_device.values(), key=lambda p: (p.is_cpu, str(p.device)), default=None)
+        devices = set(by_device)
+        # Offloaded weights stay on the CPU between steps.
+        if self.device.type == "cpu" and torch.cuda.is_initialized():
+            devices.add(torch.device("cuda", torch.cuda.current_device()))
+        attributes = (
+            value for m in self.custom_modules for key, value in vars(m).items() if key not in MODULE_BOOKKEEPING
+        )
+        self.generators = [*generators_in(attributes), *generators_of(devices - {self.device})]
+
+    def _visit(self, module: nn.Module, name: str) -> None:
+        if id(module) in self.module_names:
+            return
+        self.module_names[id(module)] = name
+        self.modules.append(module)
+        for key, child in module.named_children():
+            is_wrapped = key in WRAPPED_CHILDREN or isinstance(module, DistributedDataParallel)
+            self._visit(child, name if is_wrapped else self.path(module, key))
+
+    def reshard(self) -> None:
+        """Make FSDP2 drop the gathered weights that it keeps after a forward pass, which a rollback would miss."""
+        for module in self._fully_sharded:
+            module.reshard()
+
+    def path(self, module: nn.Module, key: str) -> str:
+        """Return the name of a module's attribute from the root, without the wrappers' prefixes."""
+        prefix = self.module_names[id(module)]
+        return f"{prefix}.{key}" if prefix else key
+
+    def buffer_slots(self) -> list[BufferSlot]:
+        if not any(self._tables):
+            return []
+        in_use = compress(self._owned_tables, self._tables)
+        return [BufferSlot(module, key, buffer) for module, table in in_use for key, buffer in table.items()]
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {self.path(module, key): buffer for module, key, buffer in self.buffer_slots() if buffer is not None}
+
+    def name_of(self, parameter: Tensor) -> str:
+        return self.parameter_names.get(id(parameter)) or f"<a {list(parameter.shape)} tensor outside the model>"
+
+    def owner_of(self, tensor_name: str) -> str | None:
+        """Return the name of the module that holds a parameter or buffer, if there is one."""
+        return None if self.root is None or tensor_name.startswith("<") else tensor_name.rpartition(".")[0]
+
+    def data_parallel_wrappers(self) -> Iterator[DistributedDataParallel]:
+        return (module for module in self.modules if isinstance(module, DistributedDataParallel))
+
+    @property
+    def user_module(self) -> nn.Module | None:
+        """The root without its wrappers."""
+        return next((module for module in reversed(self.modules) if not self.module_names[id(module)]), None)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self._main_parameter is None else self._main_parameter.device
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(
+            is_dtensor_type(type(parameter)) or is_flattened_by_fsdp(parameter) or is_partitioned(parameter)
+            for parameter in self.parameters.values()
+        )
+
+    def shard_count(self, parameter: Any) -> int:
+        """Return the number of different pieces into which the ranks split a parameter."""
+        if is_dtensor_type(type(parameter)):
+            pieces = 1
+            for axis, placement in enumerate(parameter.placements):
+                pieces *= 1 if placement.is_replicate() else parameter.device_mesh.size(axis)
+            return pieces
+        if is_flattened_by_fsdp(parameter):
+            wrapper: Any = next(module for module in self.modules if hasattr(type(module), "summon_full_params"))
+            return 1 if wrapper.sharding_strategy.name == "NO_SHARD" else wrapper.world_size
+        return 1
+
+
+def _name_tensors(tensors: Any) -> dict[str, Tensor]:
+    if isinstance(tensors, Tensor):
+        return {"tensor": tensors}
+    if isinstance(tensors, Iterable):
+        named = dict(tensors) if isinstance(tensors, Mapping) else {f"tensors[{i}]": t for i, t in enumerate(tensors)}
+        if named and all(isinstance(tensor, Tensor) for tensor in named.values()):
+            return {str(name): tensor for name, tensor in named.items()}
+    raise TypeError(f"`model` must be an nn.Module, a tensor, or a list or dict of tensors, got {tensors!r:.80}.")
+
+
+def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
+    parameters: list[Tensor] = []
+    for group in () if optimizer is None else optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
+
+
+def with_inner_optimizers(*optimizers: torch.optim.Optimizer) -> Iterator[torch.optim.Optimizer]:
+    """Yield these optimizers and those inside them. Wrappers such as Lookahead keep the real state there."""
+    for outer in optimizers:
+        inner = [value for value in vars(outer).values() if isinstance(value, torch.optim.Optimizer)]
+        yield outer
+        yield from with_inner_optimizers(*(value for value in inner if value is not outer))

@@ -1,0 +1,50 @@
+"""How the processes of a run agree. With one process, nothing here communicates."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place among those of the run. Every rank must make the same calls, in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device | None = None
+    group: Any = None
+
+    @classmethod
+    def connect(cls, device: torch.device, group: Any = None) -> "Ranks":
+        """Return the ranks of a process group, or a single one if there is no group."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return cls()
+        return cls(dist.get_rank(group), dist.get_world_size(group), device, group)
+
+    def sum(self, values: list[float]) -> list[float]:
+        if self.size == 1:
+            return values
+        total = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(total, group=self.group)
+        return total.tolist()
+
+    def any(self, flag: bool) -> bool:
+        """Say whether the flag is true on any rank."""
+        return self.sum([float(flag)])[0] > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def union(self, values: Iterable[T]) -> set[T]:
+        """Return the values of all ranks together."""
+        return set[T]().union(*self.gather(list(values)))

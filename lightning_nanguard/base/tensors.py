@@ -1,0 +1,130 @@
+"""One view of the numbers in any kind of tensor, for the paths that may stall the host."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from lightning_nanguard._compat.torch import foreach_copy, foreach_norm, is_symbolic_zero, local_shard, sparse_values
+
+Kind = Literal["NaN", "Inf", "-Inf"]
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool})
+_SUPPORTED: dict[tuple[object, ...], bool] = {}
+
+
+def holds_values(tensor: Tensor) -> bool:
+    """Say whether a tensor has memory to read, which meta, lazy and symbolic ones lack."""
+    return not (tensor.is_meta or is_lazy(tensor) or is_symbolic_zero(tensor))
+
+
+def can_be_nonfinite(tensor: Tensor) -> bool:
+    """Say whether a tensor holds floats that torch can measure, which packed 4-bit ones are not."""
+    dtype = tensor.dtype
+    return (dtype.is_floating_point or dtype.is_complex) and holds_values(tensor) and _supports(_measure, tensor)
+
+
+def can_be_overwritten(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and holds_values(tensor) and _supports(_copy, tensor)
+
+
+def _supports(use: Callable[[Tensor], None], tensor: Tensor) -> bool:
+    """Say whether a use works on this kind of tensor. Subclasses and new dtypes have only some kernels."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    if is_dense and type(tensor) in PLAIN_TYPES and tensor.dtype in _PLAIN_DTYPES:
+        return True
+    local = local_shard(tensor)
+    kind = (use, type(local), local.dtype, local.layout, local.is_nested, local.device)
+    if kind not in _SUPPORTED:
+        try:
+            with torch.no_grad():
+                use(local.detach())
+            _SUPPORTED[kind] = True
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except Exception:
+            _SUPPORTED[kind] = False
+    return _SUPPORTED[kind]
+
+
+def _measure(tensor: Tensor) -> None:
+    values = comparable(tensor.coalesce() if tensor.is_sparse else tensor)
+    torch.stack(foreach_norm([values])).tolist()
+    values.sum().item()
+
+
+def _copy(tensor: Tensor) -> None:
+    foreach_copy([tensor.clone().view(tensor.shape)], [tensor])
+
+
+def real_values(tensor: Tensor) -> Tensor:
+    """Return the values that this rank stores, as a real strided tensor that shares their memory."""
+    tensor = local_shard(tensor)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        tensor = sparse_values(tensor)
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    return tensor
+
+
+def comparable(tensor: Tensor) -> Tensor:
+    """Return :func:`real_values` in a dtype that has kernels, which 8-bit floats lack."""
+    values = real_values(tensor)
+    return values.float() if values.element_size() == 1 else values
+
+
+def nonfinite_kind(tensor: Tensor) -> Kind | None:
+    """Return the worst value that the tensor holds, or ``None`` if it is finite."""
+    if not can_be_nonfinite(tensor):
+        return None
+    values = comparable(tensor.detach())
+    if values.numel() == 0 or abs(values.sum().item()) < torch.inf:  # a sum is far quicker than isfinite
+        return None
+    low, high = (bound.item() for bound in values.aminmax())
+    if high != high or low != low:
+        return "NaN"
+    return "Inf" if high == torch.inf else "-Inf" if low == -torch.inf else None
+
+
+def infinities_in(tensor: Tensor) -> tuple[float, ...]:
+    """Return which of the two infinities a tensor holds."""
+    if nonfinite_kind(tensor) is None:
+        return ()
+    return tuple(infinity for infinity in (torch.inf, -torch.inf) if (comparable(tensor) == infinity).any())
+
+
+def count_infinities(tensor: Tensor) -> int:
+    return int(comparable(tensor.detach()).isinf().sum())
+
+
+def overwrite(target: Tensor, source: Tensor) -> None:
+    """Copy into ``target`` without raising its version, since a graph that is still alive may hold it."""
+    if (target.shape, target.dtype) != (source.shape, source.dtype):
+        target.data = source.to(target.device, copy=True)
+    elif 0 not in target.stride() or target.is_contiguous():  # an expanded tensor can't be written to
+        with torch.inference_mode(target.is_inference()):
+            target.data.copy_(source, non_blocking=True)
+
+
+def size_in_bytes(tensor: Tensor) -> int:
+    shard = local_shard(tensor)
+    is_sparse = "sparse" in str(shard.layout)
+    return sparse_values(shard).nbytes if is_sparse else shard.numel() * shard.element_size()
+
+
+def describe(tensor: Tensor) -> str:
+    """Return a tensor's dtype and shape, such as ``float32[16, 4]``."""
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def kind_of(value: float) -> Kind:
+    """Name a non-finite number."""
+    return "NaN" if math.isnan(value) else "Inf" if value > 0 else "-Inf"
+
+
+def nonfinite(values: Tensor) -> Tensor:
+    """Return a mask of the NaN and Inf elements."""
+    return (values * 0).isnan()  # several times quicker than ~isfinite() on the CPU

@@ -1,0 +1,70 @@
+"""Labelled lines as plain text, Markdown and HTML. The user's names and source lines stay text in all three."""
+
+import html
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+
+WIDTH = 110
+COMMAND = "Replay"
+"""The label of the line that holds a shell command. It comes last, on a line of its own."""
+_PROSE = ("Why", "Ignored", "Fix", "Unknown", "Run-up", "Action", "Next", "Bundle", "Note")
+
+Line = tuple[str, str]
+"""A label and its text. Stored incidents hold these as pairs."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that no name can move the cursor or start a line."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def count(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 step" or "2 steps"."""
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def some_of(items: Sequence[object], most: int, separator: str = ", ") -> str:
+    """List the first few items, and count the rest."""
+    shown = separator.join(map(str, items[:most]))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def as_text(headline: str, lines: Iterable[Line]) -> str:
+    output = [printable(headline), ""]
+    for label, text in lines:
+        label, text = printable(label), printable(text)
+        if label == COMMAND:
+            output += ["", "  To replay it (add --pdb to stop at the culprit):", f"  {text}"]
+            continue
+        parts = [text]
+        if label in _PROSE:
+            parts = textwrap.wrap(text, WIDTH - 12, break_long_words=False, break_on_hyphens=False) or parts
+        elif label == "Path" and len(text) > WIDTH - 12:
+            parts = text.replace(" -> ", "\n-> ").split("\n")
+        output += [f"  {label if i == 0 else '':<10}{part}" for i, part in enumerate(parts)]
+    return "\n".join(output).rstrip()
+
+
+def as_markdown(text: str) -> str:
+    """Fence the text with more backticks than it holds, so that nothing in it is markup."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}\n{text}\n{fence}"
+
+
+def as_html(headline: str, lines: Iterable[Line]) -> str:
+    cell = "text-align:left;vertical-align:top;padding:2px 8px"
+    body = "".join(
+        f'<tr style="background:none"><th style="{cell}">{html.escape(label)}</th>'
+        f'<td style="{cell};white-space:pre-wrap">{_html_cell(label, printable(text))}</td></tr>'
+        for label, text in lines
+    )
+    return (
+        # The classes keep MathJax away from dollar signs.
+        '<div class="tex2jax_ignore mathjax_ignore" style="border-left:4px solid #d9534f;padding:4px 12px">'
+        f"<strong>{html.escape(printable(headline))}</strong><table>{body}</table></div>"
+    )
+
+
+def _html_cell(label: str, text: str) -> str:
+    return html.escape(text) if label in _PROSE else f"<code>{html.escape(text)}</code>"

@@ -1,0 +1,214 @@
+"""A failure in one file: packing a scene into plain values, and unpacking it onto a model."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import fsspec
+import torch
+from torch import Tensor, nn
+
+from lightning_nanguard._compat.frameworks import hyperparameters_of, loaded_versions
+from lightning_nanguard._compat.torch import buffers_of
+from lightning_nanguard.base.batch_copies import BatchCopy
+from lightning_nanguard.base.host import Position, Step
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.rng import RandomState
+from lightning_nanguard.base.version import __version__
+from lightning_nanguard.bundles.codec import Decoder, encode, to_host
+from lightning_nanguard.checks.window import MicroBatch, UsualInput
+from lightning_nanguard.incident import Incident, incident_from_dict, require_version
+from lightning_nanguard.reporting.wording import why_not_kept
+from lightning_nanguard.rerun.sandbox import model_preserved
+from lightning_nanguard.rerun.scene import Scene
+
+FORMAT = "lightning-nanguard bundle"
+FORMAT_VERSION = 1
+_KEYS = {"incident", "libraries", "device", "step", "window", "ends_window", "weights", "buffers", "attributes"}
+_KEYS |= {"training", "frozen", "optimized", "usual_inputs", "good_batch", "has_trained", "hparams"}
+_SCALARS = (int, float, bool, str, type(None))
+
+Attributes = Sequence[tuple[nn.Module, Mapping[str, Any]]]
+
+
+class BundleError(ValueError):
+    """A bundle can't be read, or doesn't fit the model."""
+
+
+def pack(
+    scene: Scene, incident: Incident, buffers: Mapping[str, Tensor], attributes: Mapping[str, Any], left_out: list[str]
+) -> dict[str, Any]:
+    """Return a scene as plain values and tensors. ``left_out`` gets a line for each part that can't be stored."""
+    model, guilty = scene.model, scene.window[scene.index]
+    if guilty.missing:
+        raise BundleError(why_not_kept(guilty.missing))
+    window = [
+        {
+            "position": list(micro.position),
+            "batch": encode(micro.batch, "batch", left_out),
+            "rng": encode([micro.rng.cpu, micro.rng.on_device, micro.rng.python, micro.rng.numpy], "rng", left_out),
+            "generators": encode([state for _, state in micro.rng.generators], "rng", left_out),
+        }
+        for micro in scene.window[: scene.index + 1]
+        if not micro.missing and _code_of(micro) is _code_of(guilty)  # a replay gets one loss function
+    ]
+    if window[-1]["batch"] is None and left_out:
+        raise BundleError(left_out[-1])
+    hparams = hyperparameters_of(model.user_module)
+    return {
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "incident": incident.to_dict(),
+        "libraries": {"lightning_nanguard": __version__} | loaded_versions(),
+        "device": model.device.type,
+        "step": scene.step.settings(),
+        "window": window,
+        "ends_window": guilty is scene.window[-1],
+        "weights": None if model.is_sharded else {name: to_host(tensor) for name, tensor in model.parameters.items()},
+        "buffers": {name: to_host(tensor) for name, tensor in buffers.items()},
+        "attributes": {name: encode(value, name, []) for name, value in attributes.items()},
+        "training": {model.module_names[id(module)]: module.training for module in model.modules},
+        "frozen": [name for name, parameter in model.parameters.items() if not parameter.requires_grad],
+        "optimized": [model.name_of(parameter) for parameter in scene.parameters],
+        "usual_inputs": [list(usual) for usual in scene.usual_inputs],
+        "good_batch": encode(scene.good and scene.good.batch, "batch", []),
+        "has_trained": scene.has_trained,
+        "hparams": {str(key): encode(value, f"hparams.{key}", left_out) for key, value in hparams.items()},
+    }
+
+
+def _code_of(micro: MicroBatch) -> object:
+    return micro.step and getattr(micro.step.function, "__code__", micro.step.function)
+
+
+def plain_attributes(model: ModelIndex, attributes: Attributes) -> dict[str, Any]:
+    """Pick the public attributes that are state, such as an annealed temperature or an RNN's carry."""
+
+    def is_state(value: Any) -> bool:
+        is_tensors = isinstance(value, tuple) and all(isinstance(item, Tensor) for item in value)
+        return is_tensors or isinstance(value, Tensor) or type(value) in _SCALARS
+
+    return {
+        model.path(module, key): value
+        for module, values in attributes
+        for key, value in values.items()
+        if id(module) in model.module_names and not key.startswith("_") and key != "training" and is_state(value)
+    }
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read and validate a bundle, raising :class:`BundleError` for anything else."""
+    path = os.fspath(path)
+    try:
+        filesystem, location = fsspec.core.url_to_fs(path)
+        file = filesystem.open(location, "rb")
+    except FileNotFoundError:
+        raise BundleError(f"There is no bundle at {path}.") from None
+    except (OSError, ValueError, ImportError) as error:
+        raise BundleError(f"Could not open {path}: {error}") from error
+    with file:
+        if file.read(2) != b"PK":  # torch's older format is a bare pickle
+            raise BundleError(f"{path} is not a bundle.")
+        file.seek(0)
+        try:
+            bundle = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            is_foreign = type(error).__name__ == "UnpicklingError"
+            raise BundleError(f"{path} is {'not a bundle' if is_foreign else 'truncated or damaged'}.") from error
+    if not isinstance(bundle, dict) or bundle.get("format") != FORMAT:
+        raise BundleError(f"{path} is not a bundle.")
+    try:
+        require_version(bundle, FORMAT_VERSION, "bundle")
+        if missing := _KEYS - bundle.keys():
+            raise ValueError(f"the bundle is damaged and lacks {', '.join(sorted(missing))}")
+        bundle["incident"] = replace(incident_from_dict(bundle["incident"]), bundle=path)
+    except ValueError as error:
+        raise BundleError(f"Could not read {path}: {error}.") from error
+    return bundle
+
+
+@contextmanager
+def unpacked(bundle: dict[str, Any], model: ModelIndex, step: Step, modules: Sequence[ModuleType]) -> Iterator[Scene]:
+    """Lend the bundle's weights and buffers to a model, and give it its own back afterwards."""
+    _require_match(bundle["weights"], model)
+    decode = Decoder(model.device, bundle["device"] != "cpu", modules)
+    with ExitStack() as stack:
+        stack.enter_context(model_preserved(model))
+        frozen = set(bundle["frozen"])
+        for name, parameter in model.parameters.items():
+            stack.callback(_set_parameter, parameter, parameter.data, parameter.requires_grad, parameter.grad)
+            values = parameter.data if bundle["weights"] is None else bundle["weights"][name].to(parameter.device)
+            _set_parameter(parameter, values, name not in frozen, None)
+        owners = {model.module_names[id(module)]: module for module in model.modules}
+        for name, buffer in bundle["buffers"].items():
+            owner, _, key = name.rpartition(".")
+            if owner in owners and key in (table := buffers_of(owners[owner])):
+                table[key] = buffer.to(getattr(table[key], "device", model.device))
+        for name, value in bundle["attributes"].items():
+            owner, _, key = name.rpartition(".")
+            if owner in owners and not key.startswith("_"):
+                vars(owners[owner])[key] = decode(value)
+        for module in model.modules:
+            module.training = bundle["training"].get(model.module_names[id(module)], module.training)
+
+        window = [_micro_batch(saved, decode, model, bundle["device"]) for saved in bundle["window"]]
+        good = decode(bundle["good_batch"])
+        yield Scene(
+            model=model,
+            step=step,
+            window=window if bundle["ends_window"] else [*window, replace(window[-1])],
+            index=len(window) - 1,
+            parameters=[model.parameters[name] for name in bundle["optimized"] if name in model.parameters],
+            outsiders=_outsiders(bundle, model),
+            usual_inputs={UsualInput(*usual) for usual in bundle["usual_inputs"]},
+            good=None if good is None else replace(window[-1], kept=BatchCopy(good, {})),
+            has_trained=bundle["has_trained"],
+        )
+
+
+def differences(bundle: dict[str, Any], model: ModelIndex) -> Iterator[str]:
+    """Yield the reasons why this replay may not go as the run did."""
+    if bundle["device"] != model.device.type:
+        yield f"it was saved on {bundle['device']}, not {model.device.type}, so rounding and random draws differ"
+    if bundle["libraries"]["torch"].partition("+")[0] != torch.__version__.partition("+")[0]:
+        yield f"it was saved with torch {bundle['libraries']['torch']}, and this is {torch.__version__}"
+    if bundle["weights"] is None:
+        yield "it holds no weights, since the model was sharded, so the model's own were used"
+    elif _outsiders(bundle, model):
+        yield "the optimizer had tensors outside the model, whose values are not saved"
+
+
+def _outsiders(bundle: dict[str, Any], model: ModelIndex) -> set[str]:
+    return set(bundle["optimized"]) - model.parameters.keys()
+
+
+def _micro_batch(saved: dict[str, Any], decode: Decoder, model: ModelIndex, device: str) -> MicroBatch:
+    decode_on_cpu = Decoder(torch.device("cpu"))
+    cpu, on_device, python, numpy = decode_on_cpu(saved["rng"])
+    generators = list(zip(model.generators, decode_on_cpu(saved["generators"]), strict=False))
+    rng = RandomState(cpu, model.device, on_device if device == model.device.type else None, python, numpy, generators)
+    return MicroBatch(Position(*saved["position"]), rng, BatchCopy(decode(saved["batch"]), {}))
+
+
+def _set_parameter(parameter: Tensor, values: Tensor, requires_grad: bool, gradient: Tensor | None) -> None:
+    parameter.grad = None
+    parameter.data = values
+    parameter.requires_grad_(requires_grad)
+    parameter.grad = gradient
+
+
+def _require_match(weights: Mapping[str, Tensor] | None, model: ModelIndex) -> None:
+    for name in {**weights, **model.parameters} if weights is not None else ():
+        saved, own = weights.get(name), model.parameters.get(name)  # type: ignore[union-attr]
+        if saved is None or own is None:
+            problem = f"only the {'model' if saved is None else 'bundle'} has the parameter {name}"
+        elif nn.parameter.is_lazy(own):
+            problem = f"{name} is not initialised yet; run one forward pass first"
+        elif saved.shape != own.shape:
+            problem = f"{name} is {list(own.shape)} in the model and {list(saved.shape)} in the bundle"
+        else:
+            continue
+        raise BundleError(f"The model doesn't match the bundle: {problem}.")

@@ -1,0 +1,51 @@
+"""Saving one bundle for each distinct culprit of a run."""
+
+from typing import Any
+
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.bundles.format import pack, plain_attributes
+from lightning_nanguard.bundles.references import global_name_of, replay_command
+from lightning_nanguard.incident import Incident, cause_of
+from lightning_nanguard.reporting.cases import SavedBundle
+from lightning_nanguard.reporting.files import Folder
+from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.state.savepoint import SavedAttributes, Savepoint
+
+
+class BundleSaver:
+    """Writes bundles to a folder. The guilty rank does the writing, since it has the batch."""
+
+    def __init__(self, model: ModelIndex, folder: Folder) -> None:
+        self.folder = folder
+        self._saved: set[tuple[Any, ...]] = set()
+        self._initial_attributes = plain_attributes(model, SavedAttributes(model.custom_modules).values)
+
+    def save(self, report: Incident, scene: Scene, savepoint: Savepoint) -> SavedBundle:
+        """Save a step with its report, if its culprit is new. Every rank gets the same answer."""
+        culprit, saved = report.culprit, SavedBundle()
+        if culprit is None or cause_of(report) in self._saved:
+            return saved
+        self._saved.add(cause_of(report))
+        if scene.ranks.rank == culprit.rank:
+            try:
+                saved = self.write(report, scene, savepoint)
+            except Exception as error:
+                saved = SavedBundle(error=f"{error!s:.300}")
+        return scene.ranks.gather(saved)[culprit.rank]
+
+    def write(self, report: Incident, scene: Scene, savepoint: Savepoint) -> SavedBundle:
+        model, ranks = scene.model, scene.ranks
+        # Attributes that never changed are configuration, and a fix may well change them.
+        attributes = {
+            name: value
+            for name, value in plain_attributes(model, savepoint.attributes.values).items()
+            if value is not self._initial_attributes.get(name)
+        }
+        left_out: list[str] = []
+        contents = pack(scene, report, savepoint.buffers.values(), attributes, left_out)
+        loss_fn = scene.step.function if contents["step"]["kind"] == "loop" else None
+        contents["step"]["model_global"] = loss_fn and global_name_of(model.user_module, loss_fn)
+        stem = f"step-{report.global_step}" + (f"-rank-{ranks.rank}" if ranks.size > 1 else "")
+        path = self.folder.save_bundle(contents, stem)
+        command = replay_command(path, model.user_module, loss_fn)
+        return SavedBundle(path, command, contents["weights"] is not None, tuple(left_out[:3]))

@@ -1,0 +1,159 @@
+"""The check of weights, buffers and optimizer state, made only when they are about to be trusted."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanguard._compat.frameworks import stored_part
+from lightning_nanguard._compat.torch import is_persistent, tree_leaves
+from lightning_nanguard.base.host import Host
+from lightning_nanguard.base.model import ModelIndex, parameters_of, with_inner_optimizers
+from lightning_nanguard.base.tensors import Kind, can_be_nonfinite, count_infinities, kind_of, nonfinite_kind
+from lightning_nanguard.checks.failure import Poison, union
+from lightning_nanguard.checks.norms import Norms, read
+from lightning_nanguard.incident import Check
+from lightning_nanguard.state.snapshot import averaged_parameters
+
+# A buffer may hold a deliberate infinity, but a normalisation layer's statistics never do.
+_STATISTICS = ("running_mean", "running_var")
+
+
+class _Entry(NamedTuple):
+    check: Check
+    name: str
+    owner: str
+    tensor: Tensor
+
+
+class StateCheck:
+    """Finds poison: a non-finite value in the weights, buffers or optimizer state.
+
+    NaN is always poison. Infinities that a parameter starts with are a mask, and only further ones are poison.
+    """
+
+    def __init__(self, model: ModelIndex) -> None:
+        self.model = model
+        self._infinities: dict[str, int] = {}
+        self.placeholders = {
+            model.path(module, key)
+            for module, key, buffer in model.buffer_slots()
+            if buffer is not None and not is_persistent(module, key) and nonfinite_kind(buffer) == "NaN"
+        }
+        """The non-persistent buffers that began as NaN. No checkpoint holds them."""
+
+    def find(
+        self,
+        optimizers: Sequence[Optimizer] = (),
+        averages: Iterable[tuple[str, str, Tensor]] = (),
+        ignore: Collection[str] = (),
+    ) -> Poison | None:
+        """Return the first poisoned tensor, leaving out those named in ``ignore``."""
+        entries = [
+            entry
+            for entry in self._entries(optimizers, averages)
+            if can_be_nonfinite(entry.tensor) and entry.name not in ignore and entry.name not in self.placeholders
+        ]
+        with torch.no_grad():
+            (norms,) = read(Norms([entry.tensor for entry in entries]))
+        found = [
+            (entry, kind) for entry, norm in zip(entries, norms, strict=True) if (kind := self._judge(entry, norm))
+        ]
+        if not found:
+            return None
+        entry, kind = found[0]
+        parameters = union([entry.owner] for entry, _ in found if entry.owner in self.model.parameters)
+        entries = [entry for entry, _ in found]
+        untrained = tuple(entry.name for entry in entries) if self._are_untrained(entries, optimizers) else ()
+        return Poison(
+            check=entry.check,
+            kind=kind,
+            tensor=entry.name,
+            owner=entry.owner,
+            parameters=parameters,
+            untrained=untrained,
+        )
+
+    def _judge(self, entry: _Entry, norm: float) -> Kind | None:
+        if math.isnan(norm):
+            return nonfinite_kind(entry.tensor)
+        if entry.check == "buffer":
+            return nonfinite_kind(entry.tensor) if math.isinf(norm) and entry.name.endswith(_STATISTICS) else None
+        infinities = count_infinities(entry.tensor) if math.isinf(norm) else 0
+        if entry.check == "parameter":
+            self._infinities.setdefault(entry.owner, infinities)
+        return nonfinite_kind(entry.tensor) if infinities > self._infinities.get(entry.owner, 0) else None
+
+    def _entries(
+        self, optimizers: Sequence[Optimizer], averages: Iterable[tuple[str, str, Tensor]]
+    ) -> Iterator[_Entry]:
+        for name, parameter in self.model.parameters.items():
+            yield _Entry("parameter", name, name, stored_part(parameter))
+        for name, buffer in self.model.buffers().items():
+            yield _Entry("buffer", name, name, buffer)
+        for optimizer in with_inner_optimizers(*optimizers):
+            for parameter, state in optimizer.state.items():
+                if isinstance(parameter, Tensor) and isinstance(state, dict):
+                    owner = self.model.name_of(parameter)
+                    for key, value in state.items():
+                        for leaf in (value,) if isinstance(value, Tensor) else tree_leaves(value):
+                            if isinstance(leaf, Tensor):
+                                yield _Entry("optimizer", f"the optimizer's {key} of {owner}", owner, leaf)
+        for name, source, parameter in averages:
+            yield _Entry("parameter", name, source, parameter)
+
+    def _are_untrained(self, entries: list[_Entry], optimizers: Sequence[Optimizer]) -> bool:
+        """Say whether these are all averages, or tensors of modules in which no optimizer has a parameter."""
+        optimized = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        trained = {""}  # each parameter, and every module above it
+        for name, parameter in self.model.parameters.items():
+            is_frozen = not parameter.requires_grad and not any(parameter in o.state for o in optimizers)
+            is_trained = not is_frozen and (id(parameter) in optimized or not optimized)
+            while is_trained and name not in trained:
+                trained.add(name)
+                name = name.rpartition(".")[0]
+
+        def is_untrained(entry: _Entry) -> bool:
+            is_average = entry.name != entry.owner
+            return entry.check != "optimizer" and (is_average or entry.name.rpartition(".")[0] not in trained)
+
+        return all(map(is_untrained, entries))
+
+
+def readable_rate(group: dict[str, Any], read_tensors: bool = False) -> float | None:
+    """Return a group's learning rate. One on an accelerator costs a stall, so it is read only on request."""
+    rate = group.get("lr")
+    return None if rate is None or (isinstance(rate, Tensor) and not (rate.is_cpu or read_tensors)) else float(rate)
+
+
+def bad_setting(optimizers: Sequence[Optimizer], read_tensors: bool = False) -> Poison | None:
+    """Find a non-finite learning rate."""
+    for optimizer in optimizers:
+        for number, group in enumerate(optimizer.param_groups):
+            rate = readable_rate(group, read_tensors)
+            if rate is not None and not math.isfinite(rate):
+                name = f"the learning rate of parameter group {number}"
+                return Poison(check="optimizer", kind=kind_of(rate), tensor=name, owner=None)
+    return None
+
+
+def find_poison(host: Host, check: StateCheck, *, ignore: Collection[str] = (), rates: bool = True) -> Poison | None:
+    """Check every rank's state. All ranks get the same answer."""
+    poison = find_own_poison(host, check, ignore=ignore, rates=rates)
+    if not host.ranks.any(poison is not None):
+        return None
+    found = [replace(poison, rank=rank) for rank, poison in enumerate(host.ranks.gather(poison)) if poison is not None]
+    untrained = union(poison.untrained for poison in found) if all(poison.untrained for poison in found) else ()
+    return replace(found[0], parameters=union(poison.parameters for poison in found), untrained=untrained)
+
+
+def find_own_poison(host: Host, check: StateCheck, *, ignore: Collection[str] = (), rates: bool) -> Poison | None:
+    """Check this rank's state, with no collective. ``rates`` includes the learning rates."""
+    host.model.refresh()
+    bad_rate = bad_setting(host.optimizers, read_tensors=True) if rates else None
+    poison = check.find(host.optimizers, averaged_parameters(host), ignore)
+    return replace(poison, untrained=()) if poison and bad_rate else poison or bad_rate

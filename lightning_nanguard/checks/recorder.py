@@ -1,0 +1,74 @@
+"""What is noted of each batch while it runs: a copy for replays, its losses and its norms."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from lightning_nanguard.base.batch_copies import BatchCopier, BatchCopy
+from lightning_nanguard.base.host import Host, Step
+from lightning_nanguard.base.rng import GlobalGenerators, RandomState
+from lightning_nanguard.checks.buffer_check import BufferCheck
+from lightning_nanguard.checks.poison import StateCheck
+from lightning_nanguard.checks.step_check import StepCheck
+from lightning_nanguard.checks.window import MicroBatch, Window, make_room
+from lightning_nanguard.state.buffers import SavedBuffers
+from lightning_nanguard.state.gradients import Gradients
+
+
+class Recorder:
+    """Fills the windows of a run, and keeps its latest good batches.
+
+    ``on_limit`` gets the path of a batch's part that is too large to look into, or ``None`` when older batches have
+    had to make room.
+    """
+
+    def __init__(self, host: Host, on_limit: Callable[[str | None], None]) -> None:
+        self.host, self.on_limit = host, on_limit
+        self.buffers = SavedBuffers(host.model)
+        self.gradients = Gradients(host)
+        self.state_check = StateCheck(host.model)
+        self.check = StepCheck(host, BufferCheck(self.buffers, self.state_check.placeholders))
+        self._copier = BatchCopier()
+        self._generators = GlobalGenerators()
+        # Two, since in manual optimization the guilty batch may have been good for an earlier optimizer.
+        self._good: deque[MicroBatch] = deque(maxlen=2)
+
+    def add_batch(self, window: Window, batch: Any, step: Step | None) -> MicroBatch:
+        model = self.host.model
+        rng = RandomState.capture(model.device, model.generators, self._generators)
+        micro = MicroBatch.capture(batch, self.host.position, rng, self._copier)
+        micro.step = step
+        if isinstance(micro.kept, BatchCopy) and micro.kept.refused:
+            self.on_limit(micro.kept.refused)
+        if make_room(micro.size, [*self._good, *window]):
+            self.on_limit(None)
+        window.append(micro)
+        return micro
+
+    def add_loss(self, window: Window, loss: Tensor) -> None:
+        if len(window) == 1 and not window[0].losses:
+            self.gradients.before_first_backward()
+        self.check.record_loss(window[-1], loss)
+
+    def end_batch(self, micro: MicroBatch) -> None:
+        """Finish a batch that doesn't end its window."""
+        self.check.record_end(micro)
+        self.notice_edits(micro)
+
+    def notice_edits(self, micro: MicroBatch) -> None:
+        """Copy from now on each large tensor that was only borrowed, and has been edited in place."""
+        self._copier.edited_paths.update(micro.check_loans())
+
+    def keep_as_good(self, micro: MicroBatch) -> None:
+        self.notice_edits(micro)
+        if micro not in self._good:
+            micro.step = None  # a closure may hold activations
+            self._good.append(micro)
+
+    def good_batch(self, window: Window) -> MicroBatch | None:
+        """Return the latest good batch that is still whole, and is no part of this window."""
+        for micro in self._good:
+            micro.check_loans()
+        return next((micro for micro in reversed(self._good) if micro not in window and not micro.missing), None)

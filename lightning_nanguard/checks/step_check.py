@@ -1,0 +1,136 @@
+"""The verdict on one optimizer step: one pass over the gradients, one read-back, one small collective."""
+
+import math
+from dataclasses import replace
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanguard._compat.torch import local_shard, scale_of
+from lightning_nanguard.base.host import ForcedStep, Host
+from lightning_nanguard.base.model import parameters_of
+from lightning_nanguard.base.tensors import can_be_nonfinite
+from lightning_nanguard.checks.buffer_check import BufferCheck
+from lightning_nanguard.checks.failure import Failure, Sign, merge_failures
+from lightning_nanguard.checks.locate import locate_failure, nonfinite_inputs
+from lightning_nanguard.checks.norms import NO_PLAN, Norms, Plan, read
+from lightning_nanguard.checks.poison import bad_setting
+from lightning_nanguard.checks.reading import Reading, overflows
+from lightning_nanguard.checks.window import MicroBatch, UsualInput, Window
+
+
+class StepCheck:
+    """Measures each micro-batch on its device, and judges the whole step from one read-back."""
+
+    def __init__(self, host: Host, buffers: BufferCheck) -> None:
+        self.host = host
+        self.buffers = buffers
+        self.usual_inputs: set[UsualInput] = set()
+        self._is_sharded = host.model.is_sharded
+        self._plans: dict[int, tuple[int, Plan]] = {}
+        self._shares: dict[int, float] = {}
+
+    def record_loss(self, micro: MicroBatch, loss: Tensor) -> None:
+        loss = local_shard(loss.detach())
+        micro.losses.append(loss if loss.numel() == 1 else loss.float().mean())
+
+    def record_gradients(self, micro: MicroBatch) -> None:
+        """Note the gradients' norms, so that a bad window can tell which of its batches spoiled them."""
+        for optimizer in self.host.optimizers:
+            micro.gradient_norms[id(optimizer)] = self._norms(optimizer, gradients_of(optimizer)[1], [])
+
+    def record_end(self, micro: MicroBatch) -> None:
+        """Note, without reading back, what a batch that doesn't end its window leaves behind."""
+        buffers = {name: buffer for name, buffer in self.host.model.buffers().items() if can_be_nonfinite(buffer)}
+        micro.buffer_names, micro.buffer_norms = list(buffers), Norms(list(buffers.values()))
+        micro.input_norms = Norms(micro.inputs)
+        micro.losses = [loss.clone() for loss in micro.losses]  # a CUDA graph reuses the memory of its outputs
+
+    def find_failure(
+        self, window: Window, optimizer: Optimizer | None, reading: Reading, forced: ForcedStep | None
+    ) -> Failure | None:
+        """Agree with the other ranks on whether the step is bad, and on where it failed first."""
+        failure = None
+        if self._is_bad_anywhere(reading, optimizer):
+            own = locate_failure(self.host, window, optimizer, reading, self.usual_inputs)
+            failure = merge_failures(self.host.ranks.gather(own))
+        if forced is not None:
+            reading.grad_norm, reading.scale = forced.grad_norm, forced.loss_scale
+            if failure is None and not forced.was_applied:  # only the framework saw the gradients
+                return Failure(sign=Sign("gradient"), index=len(window) - 1, may_be_calibration=True)
+            failure = failure and replace(failure, was_applied=forced.was_applied)
+        if failure is None:
+            for micro, norms in zip(window, reading.input_norms, strict=True):
+                if not math.isfinite(sum(norms)):
+                    self.usual_inputs.update(nonfinite_inputs(micro, norms))
+        return failure
+
+    def measure(self, window: Window, optimizer: Optimizer | None) -> Reading:
+        """Bring the step's losses and norms to the host, with one read-back."""
+        last = window[-1]
+        parameters, gradients = gradients_of(optimizer)
+        buffers = self.buffers.tensors()
+        scale = None if self.host.scaler is None else scale_of(self.host.scaler)
+        norms, losses, scales, unclipped, *input_norms = read(
+            self._norms(optimizer, gradients, buffers + last.inputs),
+            [loss for micro in window for loss in micro.losses],
+            () if scale is None else (scale,),
+            last.gradient_norms.get(id(optimizer), ()) if scale is None else (),
+            *[micro.input_norms or () for micro in window[:-1]],
+        )
+        first_buffer, first_input = len(gradients), len(gradients) + len(buffers)
+        reading = Reading(parameters, norms[:first_buffer], losses, [*input_norms, norms[first_input:]])
+        if scales and scales[0] > 0:
+            reading.scale = scales[0]
+            reading.losses = [loss / reading.scale for loss in losses]
+        reading.loss = sum(reading.losses)
+        is_scaled = reading.scale != 1 and self.host.gradients_are_scaled(optimizer)
+        reading.inspect_gradients(gradients, reading.scale if is_scaled else 1.0)
+        if unclipped and not reading.bad_gradients and not reading.overflowed:
+            reading.clipped_overflow = overflows(math.hypot(*unclipped), parameters)
+        if buffers or self.buffers.healed:
+            reading.spoiled_buffers, reading.stale_buffers = self.buffers.judge(norms[first_buffer:first_input])
+        reading.bad_setting = None if optimizer is None else bad_setting([optimizer])
+        return reading
+
+    def _norms(self, optimizer: Optimizer | None, gradients: list[Tensor], others: list[Tensor]) -> Norms:
+        count, plan = self._plans.get(id(optimizer), (0, NO_PLAN))
+        if count != len(gradients):
+            # Only while every parameter has a gradient does the same count mean the same gradients.
+            plan = Plan(gradients) if len(gradients) == len(parameters_of(optimizer)) else NO_PLAN
+            self._plans[id(optimizer)] = (len(gradients), plan)
+        try:
+            return Norms(gradients + others, plan)
+        except RuntimeError:  # a gradient has changed its shape or become sparse
+            self._plans[id(optimizer)] = (len(gradients), NO_PLAN)
+            return Norms(gradients + others)
+
+    def _is_bad_anywhere(self, reading: Reading, optimizer: Optimizer | None) -> bool:
+        """Agree with the other ranks, and make the reading's loss and norm the global ones."""
+        ranks, is_bad = self.host.ranks, any(reading.signs())
+        if ranks.size == 1:
+            return is_bad
+        if self._is_sharded:
+            pairs = zip(reading.parameters, reading.norms, strict=True)
+            square = sum(norm * norm * self._shard_count(parameter) for parameter, norm in pairs)
+        else:
+            square = reading.grad_norm * reading.grad_norm
+        bad_ranks, square, loss = ranks.sum([float(is_bad), square, reading.loss])
+        reading.grad_norm, reading.loss = math.sqrt(square / ranks.size), loss / ranks.size
+        if not bad_ranks:
+            reading.overflowed = overflows(reading.grad_norm, parameters_of(optimizer))
+        return bad_ranks > 0 or reading.overflowed
+
+    def _shard_count(self, parameter: Tensor) -> float:
+        if id(parameter) not in self._shares:
+            self._shares[id(parameter)] = self.host.model.shard_count(parameter)
+        return self._shares[id(parameter)]
+
+
+def gradients_of(optimizer: Optimizer | None) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the parameters that have a gradient, and those gradients."""
+    parameters = parameters_of(optimizer)
+    gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+    if len(gradients) != len(parameters):
+        parameters = [parameter for parameter in parameters if parameter.grad is not None]
+    return parameters, gradients

@@ -1,0 +1,178 @@
+"""What a diagnosis found, as records that ranks can exchange."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.tensors import Kind, comparable, describe, nonfinite
+from lightning_nanguard.checks.failure import LargestGradient, Poison
+from lightning_nanguard.checks.window import NotKept
+from lightning_nanguard.diagnosis.tracing.origins import Origin
+from lightning_nanguard.incident import Phase
+
+
+class Reach(NamedTuple):
+    """What a non-finite value got to in the end."""
+
+    what: Literal["loss", "gradients", "buffer", "error"]
+    name: str = ""
+    """Of the buffer, or of the error's type."""
+    bad: int = 0
+    total: int = 0
+
+
+@dataclass(frozen=True)
+class TracedFinding:
+    """A value that a replay followed back to its origin: an op, or a parameter or buffer that held it already."""
+
+    origin: Origin
+    reach: Reach
+    masks: Sequence[Origin] = ()
+
+    @property
+    def phase(self) -> Phase:
+        root = self.origin.root
+        if root.site is not None:
+            return root.site.phase
+        return "parameter" if root.source == "parameter" else "buffer"
+
+    @property
+    def key(self) -> Any:
+        """Equal for repeats of one fault."""
+        return self.origin.root.key
+
+
+@dataclass(frozen=True)
+class InputFinding:
+    """A tensor of the batch that was non-finite before the model saw it."""
+
+    path: str
+    kind: Kind
+    bad: int = 0
+    total: int = 0
+    description: str = ""
+    is_half: bool = False
+    phase: Phase = "input"
+
+    @property
+    def key(self) -> Any:
+        return self.path
+
+    @classmethod
+    def of(cls, path: str, kind: Kind, tensor: Tensor | None) -> "InputFinding":
+        if tensor is None:
+            return cls(path, kind)
+        bad = nonfinite(comparable(tensor.detach()))
+        return cls(path, kind, int(bad.sum()), bad.numel(), describe(tensor), tensor.dtype == torch.float16)
+
+
+@dataclass(frozen=True)
+class NormFinding:
+    """The largest of some finite gradients whose total norm overflows."""
+
+    largest: LargestGradient
+    phase: Phase = "grad_norm"
+
+    @property
+    def key(self) -> Any:
+        return self.largest.parameter
+
+
+@dataclass(frozen=True)
+class StateFinding:
+    """Poison, and what most likely made it."""
+
+    poison: Poison
+    cause: Literal["learning_rate", "initial", "epsilon", "moment", "update"]
+
+    @property
+    def phase(self) -> Phase:
+        if self.cause != "initial":
+            return "optimizer"
+        return "buffer" if self.poison.check == "buffer" else "parameter"
+
+    @property
+    def key(self) -> Any:
+        return self.poison.tensor
+
+
+Finding = TracedFinding | InputFinding | NormFinding | StateFinding
+
+
+class RowBasis(Enum):
+    """How the guilty rows are known, or why there are none."""
+
+    UNKNOWN = auto()
+    IN_INPUT = auto()
+    CONFIRMED = auto()
+    TOGETHER = auto()
+    BY_DRAW = auto()
+    NO_SINGLE_ROW = auto()
+    EVERY_ROW = auto()
+    HEALTHY_ROWS_TOO = auto()
+    DEPENDS_ON_DRAW = auto()
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of a batch that set a failure off."""
+
+    basis: RowBasis = RowBasis.UNKNOWN
+    rows: tuple[int, ...] | None = None
+
+
+class Unknown(Enum):
+    """Why a diagnosis has no finding."""
+
+    NOT_ASKED = auto()
+    SHARDED = auto()
+    REPEAT = auto()
+    NOT_REPRODUCED = auto()
+    ONLY_COMPILED = auto()
+    REPLAY_RAISED = auto()
+    NOT_TRACED = auto()
+    FAILED = auto()
+    ALREADY_APPLIED = auto()
+    LET_THROUGH = auto()
+    NO_OPTIMIZER = auto()
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The cause of one incident, the same on every rank."""
+
+    finding: Finding | None = None
+    rank: int = 0
+    rows: Rows = field(default_factory=Rows)
+    reproduced: bool | None = None
+    unknown: Unknown | None = None
+    error: str = ""
+    """What a replay raised."""
+    not_kept: NotKept | None = None
+
+
+def diagnose_poison(poison: Poison, model: ModelIndex, optimizers: Sequence[Optimizer], has_updated: bool) -> Diagnosis:
+    """Say what made the state non-finite, from the state alone."""
+    parameter = model.parameters.get(poison.owner or "")
+    groups = [g for o in optimizers for g in o.param_groups if any(p is parameter for p in g["params"])]
+    if poison.owner is None:
+        finding = StateFinding(poison, "learning_rate")
+    elif not has_updated:
+        finding = StateFinding(poison, "initial")
+    elif poison.check != "optimizer" and not groups:
+        return Diagnosis(unknown=Unknown.NO_OPTIMIZER)
+    elif parameter is not None and any(_rounds_to_zero(group.get("eps"), parameter.dtype) for group in groups):
+        finding = StateFinding(poison, "epsilon")
+    else:
+        finding = StateFinding(poison, "moment" if poison.check == "optimizer" and poison.kind != "NaN" else "update")
+    return Diagnosis(finding, poison.rank)
+
+
+def _rounds_to_zero(epsilon: Any, dtype: torch.dtype) -> bool:
+    return isinstance(epsilon, int | float) and bool(torch.tensor(epsilon, dtype=dtype) == 0)

@@ -1,0 +1,130 @@
+"""Where a non-finite value came from, and which elements of which tensors descend from it."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard.base.tensors import Kind
+from lightning_nanguard.diagnosis.tracing.operands import Operand
+from lightning_nanguard.diagnosis.tracing.sites import Site
+from lightning_nanguard.rerun.dispatch import storage_of
+
+Source = Literal["op", "constant", "external", "uninitialized", "remote", "input", "parameter", "buffer"]
+Label = int | Tensor
+"""The number of one origin for a whole tensor, or one for each element. Only non-finite elements' labels count."""
+
+
+@dataclass(eq=False)
+class Origin:
+    """The birth of some non-finite elements: in an op, or in a tensor from before the step."""
+
+    source: Source
+    kind: Kind
+    site: Site | None = None
+    op: str | None = None
+    tensor: str | None = None
+    is_mask: bool = False
+    parent: "Origin | None" = None
+    """The infinity that became this NaN, or the mask that this op misused."""
+    first_use: Site | None = None
+    """For what was non-finite before the step, the first op that passed it on."""
+    number: int = 0
+    operands: tuple[Operand, ...] = ()
+    dtype: torch.dtype | None = None
+    shape: tuple[int, ...] = ()
+    first_index: tuple[int, ...] = ()
+    bad_along: list[tuple[int, ...]] = field(default_factory=list)
+    """For the first two dimensions, the indices that hold a bad element."""
+
+    @property
+    def root(self) -> "Origin":
+        """The origin to blame: an Inf from arithmetic stays guilty when it becomes NaN, but a mask does not."""
+        return self if self.parent is None or self.parent.is_mask else self.parent.root
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for the same fault in another replay."""
+        return (self.source, self.op, self.tensor, self.site and self.site.key)
+
+    def locate(self, bad: Tensor, dtype: torch.dtype) -> None:
+        """Note where the bad elements lie in their tensor."""
+        bad = bad.any(-1) if dtype.is_complex else bad  # the real and imaginary parts
+        self.dtype, self.shape = dtype, tuple(bad.shape)
+        first = bad.reshape(-1).to(torch.uint8).argmax().cpu()
+        self.first_index = tuple(int(index) for index in torch.unravel_index(first, bad.shape)) if bad.dim() else ()
+        self.bad_along = [
+            tuple(i for i, flag in enumerate(bad.movedim(dim, 0).reshape(size, -1).any(1).tolist()) if flag)
+            for dim, size in enumerate(bad.shape[:2])
+        ]
+
+
+class Origins:
+    """The origins of one replay, and which elements descend from each.
+
+    Labels are keyed by storage, so views need no care, and weakly, so they free no later than the tensor.
+    """
+
+    def __init__(self) -> None:
+        self.all: list[Origin] = []
+        self._by_key: dict[tuple[Any, ...], Origin] = {}
+        self._labels: weakref.WeakKeyDictionary[torch.UntypedStorage, Label] = weakref.WeakKeyDictionary()
+
+    def __getitem__(self, number: int) -> Origin:
+        return self.all[number - 1]
+
+    def add(self, origin: Origin) -> Origin:
+        """Register an origin, or return its twin from an earlier turn of a loop."""
+        key = (origin.key, origin.kind, origin.is_mask, origin.parent and origin.parent.number)
+        if key not in self._by_key:
+            self.all.append(origin)
+            origin.number = len(self.all)
+            self._by_key[key] = origin
+        return self._by_key[key]
+
+    def masks(self) -> list[Origin]:
+        return [origin for origin in self.all if origin.is_mask]
+
+    def faults(self) -> list[Origin]:
+        return [origin for origin in self.all if not origin.is_mask and origin.source != "remote"]
+
+    def label_of(self, values: Tensor) -> Label:
+        """Return the label of a real strided tensor; 0 where it is unknown."""
+        storage = storage_of(values)
+        label = 0 if storage is None else self._labels.get(storage, 0)
+        if isinstance(label, int):
+            return label
+        fits = storage is not None and label.numel() == storage.nbytes() // values.element_size()
+        return label.as_strided(values.shape, values.stride(), values.storage_offset()) if fits else 0
+
+    def set_label(self, values: Tensor, label: Label) -> None:
+        storage = storage_of(values)
+        if storage is None:
+            return
+        size = storage.nbytes() // values.element_size()
+        current = self._labels.get(storage, 0)
+        if isinstance(label, int) and (values.numel() == size or (isinstance(current, int) and current == label)):
+            self._labels[storage] = label
+            return
+        if isinstance(current, int) or current.numel() != size:
+            filler = current if isinstance(current, int) else 0
+            current = self._labels[storage] = torch.full((size,), filler, dtype=torch.int16, device=values.device)
+        view = current.as_strided(values.shape, values.stride(), values.storage_offset())
+        for dim, stride in enumerate(values.stride()):
+            if stride == 0 and values.shape[dim] > 1:  # expanded, so one slice stands for all
+                view, label = view.narrow(dim, 0, 1), label if isinstance(label, int) else label.narrow(dim, 0, 1)
+        view[...] = label
+
+    def numbers_in(self, label: Label, bad: Tensor | None) -> list[int]:
+        """Return the origins' numbers that a label holds at the ``bad`` elements."""
+        if isinstance(label, int):
+            return [label]
+        assert bad is not None
+        # The smallest and the largest are nearly always all there is, and cost far less than unique().
+        present = label[bad]
+        low, high = (int(bound) for bound in present.aminmax())
+        if high - low <= 1 or bool(((present == low) | (present == high)).all()):
+            return sorted({low, high})
+        return present.unique().tolist()

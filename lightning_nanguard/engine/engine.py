@@ -1,0 +1,261 @@
+"""The verbs through which a host drives the guard, and the order of what each one does."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanguard.base.host import ForcedStep, Host, Step
+from lightning_nanguard.checks.failure import Failure
+from lightning_nanguard.checks.recorder import Recorder
+from lightning_nanguard.checks.window import MicroBatch
+from lightning_nanguard.engine.responder import Responder
+from lightning_nanguard.engine.update import Phase, Update
+from lightning_nanguard.incident import Incident
+from lightning_nanguard.ledger import Ledger
+from lightning_nanguard.options import Options, require_same
+from lightning_nanguard.reporting.reporter import Reporter
+from lightning_nanguard.state.metrics import SavedMetrics
+from lightning_nanguard.state.savepoint import Savepoint
+
+MAX_WINDOW = 1024
+
+
+class Barrier(Enum):
+    """A moment between batches at which every rank calls the engine."""
+
+    BATCH = auto()
+    """Before a batch and all its hooks."""
+    VALIDATION = auto()
+    CHECKPOINT = auto()
+    EPOCH_END = auto()
+    END = auto()
+    RELOAD = auto()
+    """The user has loaded another state."""
+
+
+class Verdict(NamedTuple):
+    """Whether the optimizer may go ahead, and what the step measured."""
+
+    is_allowed: bool
+    grad_norm: float | None = None
+    has_loss: bool = True
+
+    @property
+    def makes_update(self) -> bool:
+        return self.is_allowed and self.has_loss
+
+
+class Engine:
+    """Guards one run.
+
+    For each batch a host calls ``barrier(BATCH)``, ``begin_batch``, the ``record`` verbs and ``end_batch``. Around
+    each optimizer step it calls ``before_update`` and, whatever the verdict, ``after_update``.
+    """
+
+    def __init__(
+        self, options: Options, host: Host, ledger: Ledger, reporter: Reporter, on_incident: Callable[[Incident], None]
+    ) -> None:
+        require_same(host.ranks.gather(options))
+        self._host, self._ledger, self._reporter = host, ledger, reporter
+        self._recorder = Recorder(host, reporter.batch_limit)
+        self._responder = Responder(options, host, ledger, reporter, self._recorder, on_incident)
+        self._update: Update | None = None
+        self._batch: MicroBatch | None = None
+        """The one that is running."""
+        self._batch_metrics: SavedMetrics | None = None
+        """From the start of the running batch."""
+        self._figures: dict[str, float] = {}
+        host.publish(self._scalars, is_news=ledger.bad_steps > 0)
+
+    def barrier(self, reason: Barrier) -> Incident | None:
+        """Make sure that the state is finite if it is about to be trusted. Return the incident if it was not."""
+        if reason is Barrier.BATCH:
+            return self._before_batch()
+        if reason is Barrier.RELOAD:
+            self._update = None
+            self._responder.forget_past()
+            return None
+        upcoming, incident = None if reason is Barrier.END else self._host.upcoming, None
+        # The last epoch's end counts as the run's, since averaging callbacks overwrite the weights after it.
+        if reason in (Barrier.EPOCH_END, Barrier.END) and upcoming is None:
+            self._judge_without_optimizer()
+        if reason is not Barrier.EPOCH_END or upcoming is None:
+            incident = self._responder.verify(self._update, upcoming)
+        if self._update is not None and reason in (Barrier.VALIDATION, Barrier.EPOCH_END):
+            self._update.savepoint.metrics.pause(ends_epoch=reason is Barrier.EPOCH_END)
+        return incident
+
+    def begin_batch(self, batch: Any, step: Step | None = None) -> None:
+        """Record a batch just before its forward pass. ``step`` is its own, where that differs from batch to batch."""
+        update = self._update = self._update or self._new_update()
+        if update.phase is Phase.ALLOWED:  # the optimizer evaluates the same batch again
+            update.enter(Phase.COLLECTING)
+            update.window.pop()
+        elif not update.window:
+            update.savepoint.save_model()
+        self._batch = self._recorder.add_batch(update.window, batch, step)
+
+    def record_loss(self, loss: Tensor) -> None:
+        """Record a loss just before its backward pass."""
+        if self._update is not None and self._update.window:  # else it is a backward pass outside any step
+            self._recorder.add_loss(self._update.window, loss)
+
+    def record_gradients(self) -> None:
+        """Record the gradients after a backward pass that the optimizer's step may not follow at once."""
+        if self._update is not None and self._update.window:
+            self._recorder.check.record_gradients(self._update.window[-1])
+
+    def record_error(self, error: BaseException) -> bool:
+        """Say whether an error from the batch is only a bad step. If so, the host goes on as after a NaN loss."""
+        update = self._update
+        if update is None or not update.window:
+            return False
+        if self._responder.blames_nan(update, error):
+            self.record_loss(torch.tensor(math.nan, device="cpu"))
+            if self._responder.survives_errors:
+                return True
+            self._judge_without_optimizer()
+        else:  # a loop may catch the error and go on
+            update.window.pop()
+            if not update.window:
+                self._responder.clean_up_after_error(update)
+        self._batch = None
+        return False
+
+    def before_update(self, optimizer: Optimizer | None, forced: ForcedStep | None = None) -> Verdict:
+        """Judge the step. A host that can't be vetoed calls this after the fact, and says what was ``forced``."""
+        update = self._update = self._update or self._new_update()
+        update.optimizer, update.is_step = optimizer, optimizer is not None or forced is not None
+        if forced is None and (self._host.is_stopped or update.is_obsolete):
+            update.enter(Phase.VETOED)
+            return Verdict(False)
+        if not update.window:
+            return Verdict(True)
+        update.enter(Phase.MEASURED)
+        reading = update.reading = self._recorder.check.measure(update.window, optimizer)
+        failure = self._find_failure(update, forced)
+        if reading.losses:
+            self._figures = {"nanguard/grad_norm": reading.grad_norm, "nanguard/loss": reading.loss}
+        update.case = None if failure is None else self._responder.assess_step(update, failure)
+        is_allowed = update.case is None or not update.case.drops_step
+        update.enter(Phase.ALLOWED if is_allowed else Phase.VETOED)
+        if is_allowed and update.case is not None:  # now, while the weights are those that the step saw
+            self._restore_nonfinite_metrics()
+            update.incident = self._responder.carry_out(update.case, update)
+        return Verdict(is_allowed, reading.grad_norm, bool(reading.losses))
+
+    def after_update(self) -> Incident | None:
+        """Finish the step: count it if it was allowed, and otherwise undo it, recover and report."""
+        update = self._update
+        if update is None or update.phase is Phase.COLLECTING:
+            return None
+        update.enter(Phase.APPLIED if update.phase is Phase.ALLOWED else Phase.DROPPED)
+        self._update = None
+        if update.phase is Phase.APPLIED:
+            self._responder.on_applied(update)
+        else:
+            update.incident = self._responder.on_dropped(update)
+        self._host.early_moves = None
+        self._host.publish(self._scalars)
+        if self._batch is not None and (self._host.steps_freely or update.phase is Phase.DROPPED):
+            self._continue_batch(update, self._batch)
+        return update.incident
+
+    def end_batch(self) -> None:
+        """End a batch, after all its hooks."""
+        update, host = self._update, self._host
+        if update is not None and update.earlier_in_batch:
+            self._undo_late_changes(update)
+        else:
+            self._restore_nonfinite_metrics()
+        self._batch = self._batch_metrics = None
+        if update is not None and self._update is update and update.window:
+            if host.steps_freely and len(update.window) >= MAX_WINDOW:
+                self._reporter.no_optimizer_step(MAX_WINDOW)
+                self._judge_without_optimizer()
+            elif host.runs_forward_only or (host.steps_freely and (update.error or not update.has_loss)):
+                self._judge_without_optimizer()
+            else:
+                self._recorder.end_batch(update.window[-1])
+        if self._update is None and self._reporter.sinks and host.is_time_to_log():
+            self._reporter.scalars(self._scalars())
+
+    def emergency(self, goes_on: bool) -> AbstractContextManager[bool]:
+        """Make the state finite, if that can be done, for a checkpoint after an error or from a signal handler.
+
+        The ranks are not in step then, so nothing communicates. If the run ``goes_on``, the block's end undoes it.
+        """
+        savepoint = self._update.savepoint if self._update is not None and self._update.window else None
+        return self._responder.rescued(savepoint, goes_on)
+
+    def close(self) -> None:
+        """Free the snapshots, which must not wait for the garbage collector."""
+        self._responder.forget_past()
+
+    def _new_update(self) -> Update:
+        return Update(Savepoint(self._host, self._recorder.buffers))
+
+    def _before_batch(self) -> Incident | None:
+        update = self._update
+        if update is not None and update.window:
+            update.savepoint.metrics.resume()
+            self._batch_metrics = SavedMetrics(self._host)
+            return None
+        self._update = None
+        incident = self._responder.before_first_batch()
+        self._update = self._new_update()
+        self._batch_metrics = self._update.savepoint.metrics
+        return incident
+
+    def _find_failure(self, update: Update, forced: ForcedStep | None) -> Failure | None:
+        assert update.reading is not None
+        failure = self._recorder.check.find_failure(update.window, update.optimizer, update.reading, forced)
+        update.is_good = False
+        if failure is not None and failure.may_be_calibration:
+            return self._responder.unless_calibration(update, failure)
+        failure = failure or self._responder.find_spike(update)
+        update.is_good = failure is None
+        return failure
+
+    def _judge_without_optimizer(self) -> None:
+        """Judge a window that no optimizer step will end."""
+        if self._update is not None and self._update.window and self._update.phase is Phase.COLLECTING:
+            self._batch = None
+            self.before_update(None)
+            self.after_update()
+
+    def _continue_batch(self, ended: Update, batch: MicroBatch) -> None:
+        """Open the next update inside a batch, whose remaining code may step again, log or change buffers."""
+        update = self._update = self._new_update()
+        update.savepoint.save_model()
+        update.earlier_in_batch = (*ended.earlier_in_batch, ended.phase)
+        if self._host.steps_freely:
+            rolled_back = ended.case is not None and ended.case.has_rolled_back
+            update.is_obsolete = rolled_back or (ended.is_obsolete and bool(ended.earlier_in_batch))
+            batch.losses = []
+            update.window.append(batch)
+
+    def _undo_late_changes(self, update: Update) -> None:
+        """Undo what a batch went on to do after a dropped step."""
+        if update.earlier_in_batch[-1] is Phase.DROPPED:
+            update.savepoint.restore()
+        elif Phase.DROPPED in update.earlier_in_batch:
+            update.savepoint.metrics.restore_nonfinite(alone=False)
+        update.earlier_in_batch = ()
+        if not update.has_loss:
+            self._update = None
+
+    def _restore_nonfinite_metrics(self) -> None:
+        """Undo the NaN metrics of a batch with a NaN loss, whose window may yet go ahead without it."""
+        batch, metrics = self._batch, self._batch_metrics
+        if batch is not None and metrics is not None and self._responder.may_be_empty(batch, self._update):
+            metrics.restore_nonfinite(alone=True)
+
+    def _scalars(self) -> dict[str, float]:
+        return {name: value for name, value in self._figures.items() if math.isfinite(value)} | self._ledger.scalars()

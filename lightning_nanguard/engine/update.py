@@ -1,0 +1,76 @@
+"""One optimizer step, from its first batch to its verdict."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from torch.optim import Optimizer
+
+from lightning_nanguard.checks.reading import Reading
+from lightning_nanguard.checks.window import Window
+from lightning_nanguard.diagnosis.attempts import Attempt
+from lightning_nanguard.incident import Incident
+from lightning_nanguard.reporting.cases import Case
+from lightning_nanguard.state.savepoint import Savepoint
+
+
+class Phase(Enum):
+    """How far an update has come."""
+
+    COLLECTING = auto()
+    """Its batches are running."""
+    MEASURED = auto()
+    """Its losses and norms are on the host."""
+    ALLOWED = auto()
+    """The optimizer may go ahead."""
+    VETOED = auto()
+    APPLIED = auto()
+    DROPPED = auto()
+
+
+_NEXT = {
+    Phase.COLLECTING: (Phase.MEASURED, Phase.VETOED),
+    Phase.MEASURED: (Phase.ALLOWED, Phase.VETOED),
+    # An optimizer such as LBFGS evaluates its closure again, and each evaluation is judged.
+    Phase.ALLOWED: (Phase.APPLIED, Phase.COLLECTING, Phase.MEASURED, Phase.VETOED),
+    Phase.VETOED: (Phase.DROPPED,),
+}
+
+
+class StepError(NamedTuple):
+    """An error from one of the batches, and the replay which showed that a NaN or Inf caused it."""
+
+    micro_batch: int
+    error: Exception
+    replay: Attempt
+
+
+@dataclass(slots=True)
+class Update:
+    """The batches, savepoint, measurement and phase of one optimizer step."""
+
+    savepoint: Savepoint
+    window: Window = field(default_factory=Window)
+    phase: Phase = Phase.COLLECTING
+    optimizer: Optimizer | None = None
+    is_step: bool = False
+    """Whether an optimizer step ends it, as opposed to the end of the run or of a batch that makes none."""
+    reading: Reading | None = None
+    is_good: bool = False
+    """Whether no rank found anything non-finite, not even an overflow of the loss scale."""
+    error: StepError | None = None
+    case: Case | None = None
+    """What is wrong with it, if anything."""
+    incident: Incident | None = None
+    is_obsolete: bool = False
+    """Whether a rollback has replaced the weights that its batches ran with."""
+    earlier_in_batch: tuple[Phase, ...] = ()
+    """How the optimizer steps ended that the running batch made before this one."""
+
+    def enter(self, phase: Phase) -> None:
+        assert phase in _NEXT.get(self.phase, ()), f"an update can't go from {self.phase.name} to {phase.name}"
+        self.phase = phase
+
+    @property
+    def has_loss(self) -> bool:
+        return any(micro.losses for micro in self.window)

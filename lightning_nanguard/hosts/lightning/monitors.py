@@ -1,0 +1,56 @@
+"""Warning of NaN in the metrics that steer a run."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard._compat import lightning as compat
+from lightning_nanguard._compat.lightning import Trainer
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.checks.poison import StateCheck
+from lightning_nanguard.reporting.reporter import Reporter
+
+
+def monitored_names(trainer: Trainer) -> set[str]:
+    """Return the metrics that callbacks and schedulers watch."""
+    watchers = (*trainer.callbacks, *trainer.lr_scheduler_configs)
+    return {name for watcher in watchers if isinstance(name := getattr(watcher, "monitor", None), str)}
+
+
+class MetricWatch:
+    """Says once that a validation loss or a monitored metric is not finite."""
+
+    def __init__(self, trainer: Trainer, model: ModelIndex, reporter: Reporter) -> None:
+        self.trainer, self.model, self.reporter = trainer, model, reporter
+        self.monitored = monitored_names(trainer)
+        self._returned_loss: Tensor | None = None
+        self._warned: set[str] = set()
+
+    def on_validation_output(self, output: Any) -> None:
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if isinstance(loss, Tensor) and loss.dim() == 0 and loss.is_floating_point():
+            previous = self._returned_loss
+            self._returned_loss = loss * 0 if previous is None else previous + loss.to(previous.device) * 0
+
+    def after_validation(self) -> None:
+        returned, self._returned_loss = self._returned_loss, None
+        names = self._nonfinite(lambda name: name in self.monitored or "loss" in name.lower())
+        if not names and not self._warned and returned is not None and not math.isfinite(returned):
+            names = ["the loss that validation_step returns"]
+        self._warn(names)
+
+    def after_epoch(self) -> None:
+        self._warn(self._nonfinite(self.monitored.__contains__))
+
+    def _nonfinite(self, matters: Callable[[str], bool]) -> list[str]:
+        logged = compat.callback_metrics(self.trainer)
+        return [name for name, value in logged.items() if matters(name) and not torch.as_tensor(value).isfinite().all()]
+
+    def _warn(self, names: list[str]) -> None:
+        for name in (name for name in names if name not in self._warned):
+            self._warned.add(name)
+            is_poisoned = StateCheck(self.model).find() is not None
+            self.reporter.nonfinite_metric(name, is_poisoned)

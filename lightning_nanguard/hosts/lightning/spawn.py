@@ -1,0 +1,54 @@
+"""Bringing the guard's records back to the parent process after a spawn or a fork.
+
+Lightning returns no callback state and runs no hook in the parent. It does unpickle the first worker's results
+there, so the records travel as an object that delivers itself when it is unpickled.
+"""
+
+import os
+import tempfile
+import weakref
+from typing import Any
+
+import torch
+
+from lightning_nanguard._compat.lightning import Trainer
+from lightning_nanguard.ledger import Ledger
+
+_LEDGERS: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
+
+
+def address_of(ledger: Ledger) -> int:
+    """Return a number by which a child process can send records to this ledger."""
+    _LEDGERS[id(ledger)] = ledger
+    return id(ledger)
+
+
+def send_home(trainer: Trainer, ledger: Ledger, spawned_from: int | None) -> None:
+    """In a spawned or forked worker, arrange for the ledger to travel back with the results."""
+    launcher = trainer.strategy.launcher
+    if not hasattr(launcher, "get_extra_results") or "nanguard" in vars(launcher):
+        return
+    collect = launcher.get_extra_results
+    address = id(ledger) if launcher.is_interactive_compatible else spawned_from  # a fork keeps its addresses
+    # This is the worker's own copy of the launcher, and the worker exits right after using it.
+    launcher.nanguard = True
+    launcher.get_extra_results = lambda trainer: {**collect(trainer), "nanguard": _Parcel(address, ledger)}
+
+
+class _Parcel:
+    def __init__(self, address: int | None, ledger: Ledger) -> None:
+        self.address, self.ledger = address, ledger
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The results go through a pipe that nobody reads until the worker has exited, so they must stay small.
+        with tempfile.NamedTemporaryFile(prefix="nanguard-", delete=False) as file:
+            torch.save(self.ledger.state_dict(), file)
+        return _deliver, (self.address, file.name)
+
+
+def _deliver(address: int, path: str) -> None:
+    try:
+        if address in _LEDGERS:
+            _LEDGERS[address].load_state_dict(torch.load(path, weights_only=True))
+    finally:
+        os.remove(path)

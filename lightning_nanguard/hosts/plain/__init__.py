@@ -1,0 +1,1 @@
+"""The host for a plain loop, also under Fabric."""

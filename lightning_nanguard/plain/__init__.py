@@ -1,1 +1,0 @@
-"""What connects the engine to a plain loop or to Fabric."""

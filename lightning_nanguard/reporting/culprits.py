@@ -1,0 +1,154 @@
+"""Putting a diagnosis into words, as a Culprit with its evidence."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.text import Line as Evidence
+from lightning_nanguard.base.text import some_of
+from lightning_nanguard.diagnosis.findings import (
+    Diagnosis,
+    InputFinding,
+    NormFinding,
+    Reach,
+    RowBasis,
+    Rows,
+    TracedFinding,
+)
+from lightning_nanguard.diagnosis.hints import STATE_HINTS, hint_for
+from lightning_nanguard.diagnosis.tracing.operands import Operand
+from lightning_nanguard.diagnosis.tracing.origins import Origin
+from lightning_nanguard.diagnosis.tracing.sites import Line, Site
+from lightning_nanguard.incident import Culprit
+
+_NOT_COMPUTED = {"uninitialized": "left uninitialised", "constant": "filled in as a constant"}
+_ROWS = {
+    RowBasis.IN_INPUT: "{rows} of this batch",
+    RowBasis.CONFIRMED: "{rows} of this batch, confirmed by replay",
+    RowBasis.TOGETHER: "{rows} of this batch together, confirmed by replay",
+    RowBasis.BY_DRAW: "{rows} of this batch, by the position of a random draw and not by the data",
+    RowBasis.NO_SINGLE_ROW: "no single row sets it off; it takes several, or the whole batch",
+    RowBasis.EVERY_ROW: "every row fails, so the model is at fault and not the data",
+    RowBasis.HEALTHY_ROWS_TOO: "none; healthy rows fail alike, so look at the model and at data from elsewhere",
+    RowBasis.DEPENDS_ON_DRAW: "it depends on a random draw and not on the data",
+}
+
+
+def culprit_of(diagnosis: Diagnosis, model: ModelIndex) -> Culprit | None:
+    """Return the culprit that a diagnosis found, if any."""
+    finding = diagnosis.finding
+    if finding is None:
+        return None
+    if isinstance(finding, TracedFinding):
+        fields, evidence = _traced(finding, model)
+    elif isinstance(finding, InputFinding):
+        was_cast = finding.is_half and finding.kind != "NaN"
+        fields = {"tensor": finding.path, "hint": STATE_HINTS["input_cast" if was_cast else "input"]}
+        why = f"{finding.bad} of its {finding.total} values are {finding.kind} ({finding.description})"
+        evidence = [("Why", why)] if finding.total else []
+    elif isinstance(finding, NormFinding):
+        name = finding.largest.parameter
+        fields = {"module": model.owner_of(name), "tensor": name, "hint": STATE_HINTS["grad_norm"]}
+        evidence = [("Why", f"it has the largest gradient, of norm {finding.largest.norm:.3g}")]
+    else:
+        module = None if finding.poison.owner is None else model.owner_of(finding.poison.owner)
+        fields, evidence = {"module": module, "tensor": finding.poison.tensor, "hint": STATE_HINTS[finding.cause]}, []
+    rows = diagnosis.rows
+    return Culprit(
+        phase=finding.phase, rank=diagnosis.rank, rows=rows.rows, evidence=(*evidence, *_rows(rows)), **fields
+    )
+
+
+def _traced(finding: TracedFinding, model: ModelIndex) -> tuple[dict[str, Any], list[Evidence]]:
+    origin = finding.origin.root
+    site = origin.site
+    if site is None:
+        why = f"it holds {origin.kind} at {list(origin.first_index)}, which reached {_reached(finding.reach)}"
+        module = model.owner_of(origin.tensor or "")
+        return {"module": module, "tensor": origin.tensor, "hint": STATE_HINTS["initial"]}, [("Why", why)]
+    line = site.lines[0] if site.lines else site.library
+    fields = {
+        "module": site.module,
+        "op": _op_name(origin),
+        "file": line and line.file,
+        "line": line and line.number,
+        "hint": hint_for(origin, loss_is_finite=finding.reach.what == "gradients"),
+    }
+    return fields, [*_places(site), ("Why", _why(origin)), ("Path", _path(finding)), *_ignored(finding)]
+
+
+def _rows(rows: Rows) -> Iterator[Evidence]:
+    if rows.basis in _ROWS:
+        yield "Rows", _ROWS[rows.basis].format(rows=some_of(rows.rows or (), 16))
+
+
+def _reached(reach: Reach) -> str:
+    return {
+        "loss": "the loss",
+        "gradients": f"{reach.bad} of {reach.total} gradients",
+        "buffer": reach.name,
+        "error": f"code that raised {reach.name}",
+    }[reach.what]
+
+
+def _op_name(origin: Origin) -> str:
+    site, op = origin.site, (origin.op or "").strip("_")
+    if site is None or site.node is None:
+        return "tensor" if op == "lift_fresh" else op
+    if site.is_custom_backward:
+        return f"{op} in {site.node}"
+    return site.op.strip("_") if site.node in ("CopySlices", "AsStridedBackward0") else site.node
+
+
+def _places(site: Site) -> Iterator[Evidence]:
+    if site.lines:
+        yield "", site.lines[0].source + _cell_of(site.lines[0])
+    if site.library is not None:
+        yield "", f"in library code, {site.library}  {site.library.source}"
+    if site.lines[1:]:
+        yield "", "called from " + ", ".join(map(str, site.lines[1:4]))
+
+
+def _cell_of(line: Line) -> str:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    name = getattr(getattr(shell, "compile", None), "format_code_name", lambda file: None)(line.file)
+    return f"    ({' '.join(name)}, line {line.number})" if name else ""
+
+
+def _why(origin: Origin) -> str:
+    if origin.source != "op":
+        return f"{origin.kind} {_NOT_COMPUTED.get(origin.source, 'brought in from outside the step')}"
+    operands = ", ".join(map(_operand, origin.operands[:4]))
+    where = f" at {list(origin.first_index)} of" if origin.shape else " in"
+    result = f"{str(origin.dtype).removeprefix('torch.')}{list(origin.shape)}"
+    return f"{(origin.op or '').strip('_')}({operands}) gave {origin.kind}{where} {result}"
+
+
+def _operand(operand: Operand) -> str:
+    if operand.value is not None:
+        return f"{operand.value:.9g}" if 0 < abs(abs(operand.value) - 1) < 1e-3 else f"{operand.value:.4g}"
+    return operand.description + (f" in [{operand.low:.3g}, {operand.high:.3g}]" if operand.count else "")
+
+
+def _where(origin: Origin) -> str:
+    if origin.tensor is not None:
+        return f"in {origin.tensor}"
+    line = origin.site and (origin.site.lines[0] if origin.site.lines else origin.site.library)
+    return f"in {_op_name(origin)}" + (f" ({line})" if line else "")
+
+
+def _path(finding: TracedFinding) -> str:
+    steps = [_reached(finding.reach)]
+    origin: Origin | None = finding.origin
+    while origin is not None:
+        steps.append(f"{'a mask of ' if origin.is_mask else ''}{origin.kind} {_where(origin)}")
+        origin = origin.parent
+    return " -> ".join(reversed(steps))
+
+
+def _ignored(finding: TracedFinding) -> Iterator[Evidence]:
+    misused = finding.origin.root.parent
+    masks = list(dict.fromkeys(f"{mask.kind} {_where(mask)}" for mask in finding.masks if mask is not misused))
+    if masks:
+        yield "Ignored", "deliberate masks: " + some_of(masks, 3, "; ")

@@ -1,0 +1,1 @@
+"""Running a recorded step again without leaving a mark on the run."""

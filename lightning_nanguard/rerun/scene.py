@@ -1,0 +1,40 @@
+"""A recorded step, with all that is needed to run it again."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from lightning_nanguard._compat.patching import do_nothing
+from lightning_nanguard.base.host import Backward, Step
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.ranks import Ranks
+from lightning_nanguard.checks.window import MicroBatch, UsualInput
+
+
+@dataclass(kw_only=True)
+class Scene:
+    """A model, its step, the batches of one optimizer step, and what is known of healthy steps."""
+
+    model: ModelIndex
+    step: Step
+    window: Sequence[MicroBatch]
+    parameters: Sequence[Tensor]
+    """Those whose gradients count."""
+    outsiders: Collection[str] = ()
+    """The names of others that count, which are no part of the model and show only in the backward pass."""
+    index: int = 0
+    """The micro-batch under suspicion."""
+    rewind: Callable[[], None] = do_nothing
+    """Takes buffers and module attributes back to the start of the window."""
+    backward: Backward = Tensor.backward
+    ranks: Ranks = field(default_factory=Ranks)
+    usual_inputs: Collection[UsualInput] = ()
+    good: MicroBatch | None = None
+    """A recent batch whose step was good."""
+    has_trained: bool = False
+    """Whether any step has been good, which shows what is deliberate."""
+
+    @property
+    def suspect(self) -> MicroBatch:
+        return self.window[self.index]

@@ -1,0 +1,1 @@
+"""What can be saved and put back: buffers, attributes, metrics, optimizers, schedulers and whole snapshots."""

@@ -1,0 +1,88 @@
+"""A copy of the buffers from before a step, to see what the step did to them and to take that back."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard._compat.torch import buffers_of, foreach_copy, group_by_device_and_dtype, local_shard
+from lightning_nanguard.base.model import BufferSlot, ModelIndex
+from lightning_nanguard.base.tensors import can_be_overwritten, comparable, nonfinite_kind, overwrite
+
+
+class SavedBuffers:
+    """A copy of a model's buffers on their own devices, in memory that each ``capture`` uses again."""
+
+    def __init__(self, model: ModelIndex) -> None:
+        self.model = model
+        self._slots: list[BufferSlot] = []
+        self._layout: list[object] = []
+        self._copies: dict[int, Tensor] = {}
+        self._groups: list[tuple[list[Tensor], list[int]]] = []
+
+    def capture(self) -> None:
+        self._slots = self.model.buffer_slots()
+        if not self._slots and not self._layout:
+            return
+        live = [local_shard(buffer) if _is_dense(buffer) else None for _, _, buffer in self._slots]
+        layout: list[object] = [
+            None if buffer is None else (buffer.shape, buffer.dtype, buffer.device) for buffer in live
+        ]
+        with torch.no_grad():
+            if layout == self._layout:
+                for copies, indices in self._groups:
+                    foreach_copy(copies, [live[i] for i in indices])  # type: ignore[misc]
+                return
+            self._layout = layout
+            self._copies = {i: buffer.clone() for i, buffer in enumerate(live) if buffer is not None}
+        slots = list(self._copies)
+        self._groups = [
+            (copies, [slots[i] for i in indices])
+            for _, copies, indices in group_by_device_and_dtype(list(self._copies.values()))
+        ]
+
+    def restore(self) -> None:
+        known = {(id(module), key) for module, key, _ in self._slots}
+        for module, key, buffer in self.model.buffer_slots():
+            if (id(module), key) not in known and buffer is not None and nonfinite_kind(buffer) == "NaN":
+                del buffers_of(module)[key]
+        for i, (module, key, buffer) in enumerate(self._slots):
+            buffers_of(module)[key] = buffer
+            if buffer is not None and i in self._copies:
+                overwrite(local_shard(buffer), self._copies[i])
+            elif _is_dense(buffer) and hasattr(module, "reset_running_stats"):  # it was lazy until this step
+                module.reset_running_stats()  # type: ignore[operator]
+
+    def values(self) -> dict[str, Tensor]:
+        """Return the saved copies by name."""
+        return {self.model.path(self._slots[i].module, self._slots[i].key): copy for i, copy in self._copies.items()}
+
+    def spoiled(self) -> list[str]:
+        """Name the buffers that have become non-finite since the capture."""
+        before = self.values()
+        return [
+            name
+            for name, buffer in self.model.buffers().items()
+            if _got_worse(before.get(name), buffer, self.model.initial_infinities.get(name, ()))
+        ]
+
+
+def _is_dense(buffer: Tensor | None) -> bool:
+    return buffer is not None and can_be_overwritten(buffer)
+
+
+def _got_worse(before: Tensor | None, after: Tensor, initial_infinities: Collection[float]) -> bool:
+    kind = nonfinite_kind(after)
+    if kind is None:
+        return False
+    if before is None or before.shape != local_shard(after).shape:
+        # A buffer that was just built or resized may well be a mask.
+        return kind == "NaN" and (before is None or nonfinite_kind(before) != "NaN")
+    old, new = comparable(before), comparable(after.detach())
+    is_zero = new == 0
+    if is_zero.any() and (is_zero | new.isneginf()).all():  # an additive mask, refilled for each batch
+        return False
+    worse = (new.isnan() & ~old.isnan()) | (new.isinf() & old.isfinite())
+    for infinity in initial_infinities:  # an observer that is reset
+        worse &= new != infinity
+    return bool(worse.any())

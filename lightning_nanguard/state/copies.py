@@ -1,0 +1,159 @@
+"""Deep copies of weights and optimizer state that go back in place."""
+
+import copy
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanguard._compat.torch import is_dtensor_type, local_shard
+from lightning_nanguard.base.model import with_inner_optimizers
+from lightning_nanguard.base.tensors import holds_values, overwrite, size_in_bytes
+
+
+class TensorCopy:
+    """A tensor's saved values, and the way back into it."""
+
+    def __init__(self, tensor: Any, values: Tensor) -> None:
+        # Weak, or an optimizer that replaces its state each step would keep every old one on the device.
+        self.original = weakref.ref(tensor)
+        self.device = tensor.device
+        self.values = values
+        self.sharding = None
+        if is_dtensor_type(type(tensor)):
+            self.sharding = (type(tensor), tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())
+
+    def restore(self) -> Tensor:
+        """Write the values into the original and return it, or return a new tensor if the original is gone."""
+        tensor = self.original()
+        if tensor is not None and tensor.layout == torch.strided:
+            overwrite(local_shard(tensor), self.values)
+            return tensor
+        tensor = self.values.to(self.device, copy=True)
+        if self.sharding is None:
+            return tensor
+        kind, mesh, placements, shape, stride = self.sharding
+        return kind.from_local(tensor, mesh, placements, shape=shape, stride=stride)
+
+    def swap(self, tensor: Tensor) -> None:
+        """Exchange the saved values with those of a live tensor, with room for only one more copy of it."""
+        live = local_shard(tensor).detach()
+        if live.layout == torch.strided and (live.shape, live.dtype) == (self.values.shape, self.values.dtype):
+            present = live.to("cpu", copy=True)
+            overwrite(live, self.values)
+            self.values.copy_(present)
+
+    def write_into(self, tensor: Tensor) -> None:
+        """Write the values into any tensor of the same shape."""
+        if local_shard(tensor).shape == self.values.shape:
+            overwrite(local_shard(tensor), self.values)
+
+
+class Vault:
+    """Holds copies of tensors, on the host or where they are, in ``spare`` memory where that fits."""
+
+    def __init__(self, on_host: bool, spare: Iterable[Tensor] = ()) -> None:
+        self.on_host = on_host
+        self.copies: dict[int, TensorCopy] = {}
+        self._spare: dict[tuple[torch.Size, torch.dtype], list[Tensor]] = defaultdict(list)
+        for tensor in spare:
+            if tensor.layout == torch.strided:
+                self._spare[tensor.shape, tensor.dtype].append(tensor)
+
+    def keep(self, value: Any) -> Any:
+        """Copy nested containers, with a :class:`TensorCopy` for each tensor."""
+        if not isinstance(value, Tensor):
+            return _map_container(value, self.keep)
+        if value.is_quantized or not holds_values(value):  # training doesn't write to these
+            return value
+        if id(value) not in self.copies:
+            self.copies[id(value)] = TensorCopy(value, self._copy(local_shard(value).detach()))
+        return self.copies[id(value)]
+
+    def _copy(self, source: Tensor) -> Tensor:
+        if not self.on_host:
+            return source.clone()
+        if source.layout != torch.strided:
+            return source.to("cpu", copy=True)
+        if spare := self._spare.get((source.shape, source.dtype)):
+            target = spare.pop()
+        else:
+            target = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
+        # The host never reads the copy, and later kernels queue behind it, so nothing has to wait here.
+        return target.copy_(source, non_blocking=True)
+
+    def release_spare(self) -> None:
+        """Free the spare memory that found no use."""
+        self._spare.clear()
+
+
+def size_on_host(tensor: Tensor) -> int:
+    """Return the bytes that a copy on the host takes. torch rounds pinned memory up to a power of two."""
+    size = size_in_bytes(tensor) if holds_values(tensor) else 0
+    return 1 << (size - 1).bit_length() if size and tensor.is_cuda else size
+
+
+def bring_back(kept: Any) -> Any:
+    """Invert :meth:`Vault.keep`, writing into the original tensors."""
+    return kept.restore() if isinstance(kept, TensorCopy) else _map_container(kept, bring_back)
+
+
+def _map_container(value: Any, convert: Any) -> Any:
+    if isinstance(value, dict):
+        mapping = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = convert(item)
+        return mapping
+    if isinstance(value, deque):
+        return deque(map(convert, value), value.maxlen)
+    return type(value)(map(convert, value)) if type(value) in (list, tuple) else value
+
+
+def settings_of(groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return parameter groups without their parameters."""
+    return [{key: value for key, value in group.items() if key != "params"} for group in groups]
+
+
+class _KeptOptimizer(NamedTuple):
+    optimizer: Optimizer
+    state: dict[Any, Any]
+    groups: list[dict[str, Any]]
+    counters: dict[str, float]
+
+
+class SavedTensors:
+    """The values of some tensors."""
+
+    def __init__(self, tensors: list[Tensor], vault: Vault) -> None:
+        self._kept = vault.keep(tensors)
+
+    def restore(self) -> None:
+        bring_back(self._kept)
+
+
+class SavedOptimizers:
+    """The state and settings of optimizers. Unlike ``load_state_dict``, it keeps their tensors and groups."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], vault: Vault) -> None:
+        self._kept = [
+            _KeptOptimizer(
+                optimizer,
+                vault.keep(dict(optimizer.state)),
+                vault.keep(settings_of(optimizer.param_groups)),
+                {name: value for name, value in vars(optimizer).items() if type(value) in (int, float)},
+            )
+            for optimizer in with_inner_optimizers(*optimizers)
+        ]
+
+    def restore(self) -> None:
+        for optimizer, state, groups, counters in self._kept:
+            restored = bring_back(state)  # first, while the live state keeps its tensors alive
+            optimizer.state.clear()
+            optimizer.state.update(restored)
+            for group, settings in zip(optimizer.param_groups, groups, strict=False):  # later groups stay
+                group.update(bring_back(settings))
+            vars(optimizer).update(counters)

@@ -1,0 +1,83 @@
+"""What the metrics have accumulated: torchmetrics' states, and the framework's own logged values."""
+
+from typing import Any
+
+from torch import Tensor
+
+from lightning_nanguard._compat.torchmetrics import Metric, forget_result, state_names, update_count
+from lightning_nanguard.base.host import Host
+from lightning_nanguard.base.tensors import overwrite
+
+
+class SavedMetric:
+    """What one torchmetrics metric has accumulated so far."""
+
+    def __init__(self, metric: Metric) -> None:
+        self.metric = metric
+        self.attributes = metric.__dict__.copy()
+        self.contents: dict[str, Any] = {}
+        for name in state_names(metric):
+            state = getattr(metric, name)
+            # A list's length is not enough to restore it, since a reset clears it in place.
+            self.contents[name] = state.clone() if isinstance(state, Tensor) else list(state)
+
+    def restore(self) -> None:
+        # In place, since the metrics of a collection may share their states.
+        for name, contents in self.contents.items():
+            if isinstance(contents, Tensor):
+                overwrite(self.attributes[name], contents)
+            else:
+                self.attributes[name][:] = contents
+        vars(self.metric).update(self.attributes, training=self.metric.training)
+        forget_result(self.metric)
+
+    def holds_nan(self) -> bool:
+        """Say whether the live metric holds a NaN that may have come since it was saved."""
+        for name, contents in self.contents.items():
+            live = getattr(self.metric, name)
+            added = [live] if isinstance(live, Tensor) else live[len(contents) :]
+            if any(isinstance(item, Tensor) and item.isnan().any() for item in added):
+                return True
+        return False
+
+    def was_used(self) -> bool:
+        """Say whether the live metric was updated or reset since it was saved."""
+        same_states = all(getattr(self.metric, name) is self.attributes[name] for name in self.contents)
+        return not same_states or update_count(vars(self.metric)) != update_count(self.attributes)
+
+
+class SavedMetrics:
+    """All of a run's metrics and logged values."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.metrics = list(map(SavedMetric, host.model.metrics))
+        self._logs = host.save_logs()
+        self._at_pause: list[SavedMetric] | None = None
+
+    def restore(self) -> None:
+        for metric in self.metrics:
+            metric.restore()
+        if self._logs is not None:
+            self._logs.restore()
+
+    def restore_nonfinite(self, alone: bool) -> None:
+        spoiled = {number for number, metric in enumerate(self.metrics) if metric.holds_nan()}
+        for number in spoiled if alone else self.host.ranks.union(spoiled):
+            self.metrics[number].restore()
+        if self._logs is not None:
+            self._logs.restore_nonfinite(alone)
+
+    def pause(self, ends_epoch: bool) -> None:
+        """Begin a validation or an epoch's end, whose work on the metrics must never be undone."""
+        self._at_pause = self._at_pause or [SavedMetric(saved.metric) for saved in self.metrics]
+        if ends_epoch:
+            self._logs = None
+
+    def resume(self) -> None:
+        """Save afresh each metric that was used during the pause."""
+        if self._at_pause is not None:
+            pairs = zip(self.metrics, self._at_pause, strict=True)
+            self.metrics = [SavedMetric(saved.metric) if paused.was_used() else saved for saved, paused in pairs]
+            self._logs = self._logs or self.host.save_logs()
+            self._at_pause = None

@@ -1,0 +1,66 @@
+"""What a forward pass can change, saved at the start of an optimizer step's first batch."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_nanguard._compat.torch import tree_leaves
+from lightning_nanguard.base.host import Host
+from lightning_nanguard.base.saved import Saved, restore_all
+from lightning_nanguard.base.tensors import nonfinite_kind
+from lightning_nanguard.state.buffers import SavedBuffers
+from lightning_nanguard.state.metrics import SavedMetrics
+
+
+class SavedAttributes:
+    """The plain attributes of the user's own modules."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.values: list[tuple[nn.Module, dict[str, Any]]] = [(module, module.__dict__.copy()) for module in modules]
+
+    def restore(self) -> None:
+        """Restore those that turned NaN. Counters move on, but an RNN's carried state would fail every later step."""
+        for module, before in self.values:
+            for name, value in before.items():
+                now = vars(module).get(name)
+                if now is not value and _holds_nan(now) and not _holds_nan(value, if_unreadable=True):
+                    vars(module)[name] = value
+
+    def rewind(self) -> None:
+        """Restore all of them."""
+        for module, before in self.values:
+            vars(module).update(before)
+
+
+class Savepoint:
+    """The metrics, buffers and attributes that a dropped step gets back.
+
+    The metrics are saved at once, since a batch's hooks may log. The model is saved by ``save_model``, after those
+    hooks, since a replay starts from there.
+    """
+
+    def __init__(self, host: Host, buffers: SavedBuffers) -> None:
+        self.host, self.buffers = host, buffers
+        self.metrics = SavedMetrics(host)
+        self.attributes = SavedAttributes([])
+
+    def save_model(self) -> None:
+        self.buffers.capture()
+        self.attributes = SavedAttributes(self.host.model.custom_modules)
+
+    def restore(self, also: Saved | None = None) -> None:
+        restore_all([also, self.buffers, self.metrics, self.attributes])
+
+    def rewind_for_replay(self) -> None:
+        """Return to the moment of saving. Only for use in a sandbox, which brings the present back."""
+        self.buffers.restore()
+        self.attributes.rewind()
+        for metric in self.metrics.metrics:
+            metric.restore()
+
+
+def _holds_nan(value: object, if_unreadable: bool = False) -> bool:
+    try:
+        return any(isinstance(item, Tensor) and nonfinite_kind(item) == "NaN" for item in tree_leaves(value))
+    except RuntimeError:  # the output of a CUDA graph that has run again since
+        return if_unreadable

@@ -1,0 +1,130 @@
+"""Learning rate schedulers across a skip or a rollback."""
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from lightning_nanguard.base.host import Host
+from lightning_nanguard.state.copies import Vault, bring_back, settings_of
+
+
+class HeldSchedulers:
+    """Some schedulers and their optimizers' settings, so that the steps which they make from now on can be undone."""
+
+    def __init__(self, schedulers: Sequence[Any]) -> None:
+        vault = Vault(on_host=False)
+        self._states = [(scheduler, vault.keep(scheduler.state_dict())) for scheduler in schedulers]
+        self._groups = groups_with_rate(scheduler.optimizer for scheduler in schedulers)
+        self._settings = vault.keep(settings_of(self._groups))
+
+    def restore(self) -> None:
+        for scheduler, state in self._states:
+            scheduler.load_state_dict(bring_back(state))
+        for group, values in zip(self._groups, bring_back(self._settings), strict=True):
+            group.update(values)
+
+
+class SavedSchedulers:
+    """The schedulers at a snapshot."""
+
+    def __init__(self, host: Host, vault: Vault) -> None:
+        self.step = host.global_step
+        self.schedulers = [scheduler for scheduler, _ in host.schedules if hasattr(scheduler, "state_dict")]
+        self.states = {id(scheduler): vault.keep(scheduler.state_dict()) for scheduler in self.schedulers}
+
+    def restore(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.load_state_dict(bring_back(self.states[id(scheduler)]))
+
+
+class SchedulerRollback:
+    """Takes the learning rates through one rollback. Make it before the optimizers are restored, and restore it after.
+
+    Step schedulers go back with the weights. Epoch schedulers stay with the epoch, which moves on. Whatever else has
+    changed a rate since the snapshot, such as the user's own hand, stays done.
+    """
+
+    def __init__(self, saved: SavedSchedulers, host: Host) -> None:
+        self.saved, self.lost_steps = saved, host.global_step - saved.step
+        known = [schedule for schedule in host.schedules if id(schedule.scheduler) in saved.states]
+        self.by_step = [scheduler for scheduler, is_by_step in known if is_by_step]
+        self.by_epoch = [s for s, is_by_step in known if not is_by_step and _can_run_ahead(s) and _position(s)]
+        self.positions = {id(scheduler): _position(scheduler) for scheduler, _ in known}
+        self.base_rates = [(s, list(s.base_lrs)) for s, _ in known if hasattr(s, "base_lrs")]
+        self.groups = groups_with_rate(host.optimizers)
+        self.rates = self._rates()
+
+    def restore(self) -> None:
+        for scheduler in (*self.by_step, *self.by_epoch):
+            state = bring_back(self.saved.states[id(scheduler)])
+            scheduler.load_state_dict(_with_later_groups(state, scheduler.state_dict()))
+        self._run_ahead(self.by_epoch)
+        for group, present, scheduled in zip(self.groups, self.rates, self._scheduled_rates(), strict=True):
+            restored = float(group["lr"])
+            if not math.isfinite(present + scheduled) or math.isclose(present, scheduled):
+                continue
+            set_rate(group, present if scheduled in (0, restored) else restored * present / scheduled)
+        for scheduler, base_rates in self.base_rates:
+            scheduler.base_lrs = base_rates
+
+    def _scheduled_rates(self) -> list[float]:
+        """Return the rates that the schedulers alone would have reached by now, or NaN where that can't be told."""
+        unknown = [math.nan] * len(self.groups)
+        if not all(map(_can_run_ahead, self.by_step)):
+            return unknown
+        held = HeldSchedulers(self.by_step)
+        try:
+            self._run_ahead(self.by_step)
+            return self._rates()
+        except Exception:  # a scheduler of the user's own, whose step needs arguments
+            return unknown
+        finally:
+            held.restore()
+
+    def _run_ahead(self, schedulers: list[Any]) -> None:
+        """Step each scheduler to where it was before the rollback."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch expects an optimizer step before each of these
+            for scheduler in schedulers:
+                target = self.positions[id(scheduler)]
+                for _ in range(self.lost_steps if target is None else target - scheduler.last_epoch):
+                    scheduler.step()
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.groups]
+
+
+def _position(scheduler: Any) -> int | None:
+    return getattr(scheduler, "last_epoch", None)
+
+
+def _can_run_ahead(scheduler: Any) -> bool:
+    is_known_kind = isinstance(scheduler, LRScheduler) or (hasattr(scheduler, "optimizer") and _position(scheduler))
+    return bool(is_known_kind) and not isinstance(scheduler, ReduceLROnPlateau)
+
+
+def _with_later_groups(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
+    """Extend a scheduler's saved lists by the parameter groups that were added since, which stay."""
+    groups_then, groups_now = (len(state.get("base_lrs", ())) for state in (saved, current))
+    lengths = {
+        key: (len(value), len(current.get(key) or ())) for key, value in saved.items() if isinstance(value, list)
+    }
+    grown = [key for key in lengths if groups_then < groups_now and lengths[key] == (groups_then, groups_now)]
+    return saved | {key: saved[key] + current[key][groups_then:] for key in grown}
+
+
+def groups_with_rate(optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
+    """Return the parameter groups that have a learning rate."""
+    return [group for optimizer in optimizers for group in optimizer.param_groups if group.get("lr") is not None]
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    if isinstance(group["lr"], Tensor):
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate

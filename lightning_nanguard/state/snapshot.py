@@ -1,0 +1,143 @@
+"""One copy of the whole training state, in host memory. Each rank keeps its own shard."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_nanguard._compat.torch import WRAPPED_CHILDREN, buffers_of, reapply_pruning, tree_leaves
+from lightning_nanguard.base.host import Host
+from lightning_nanguard.base.model import parameters_of, with_inner_optimizers
+from lightning_nanguard.base.saved import restore_all
+from lightning_nanguard.state.copies import SavedOptimizers, SavedTensors, TensorCopy, Vault, bring_back, size_on_host
+from lightning_nanguard.state.schedulers import SavedSchedulers, SchedulerRollback
+
+
+class Snapshot:
+    """Weights, buffers, averages, optimizers, schedulers, the loss scale and the step count, at one step."""
+
+    def __init__(self, host: Host, spare: Iterable[Tensor] = ()) -> None:
+        self.host, self.step = host, host.global_step
+        self.vault = vault = Vault(on_host=True, spare=spare)
+        self.with_gradient = {id(p) for p in _parameters(host) if p.is_leaf and p.grad is not None}
+        """The ``id`` of each parameter that had a gradient."""
+        self._model = _SavedModel(host, vault)
+        self._optimizers = SavedOptimizers(host.optimizers, vault)
+        self._known_optimizers = list(with_inner_optimizers(*host.optimizers))
+        self._schedulers = SavedSchedulers(host, vault)
+        self._scaler = None if host.scaler is None else _SavedScaler(host.scaler)
+        self._progress = host.save_progress()
+        vault.release_spare()
+
+    def restore(self) -> None:
+        """Put everything back exactly."""
+        restore_all([self._model, self._optimizers, self._schedulers, self._scaler, self._progress])
+
+    def roll_back(self) -> None:
+        """Put the training back, and keep what moves on with the epochs or was decided by the user."""
+        schedulers = SchedulerRollback(self._schedulers, self.host)
+        self._progress.before_rollback()
+        for optimizer in with_inner_optimizers(*self.host.optimizers):
+            if optimizer not in self._known_optimizers:
+                optimizer.state.clear()
+        restore_all([self._model, self._optimizers, schedulers, self._scaler, self._progress])
+
+    def restore_only(self, names: Collection[str]) -> None:
+        """Restore the parameters, buffers and averages of these names, and nothing else."""
+        for copy, tensor in self._model.pairs(names):
+            copy.write_into(tensor)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Give the model this snapshot's weights and buffers for a replay."""
+        swapped = []
+        try:
+            for copy, tensor in {id(pair[0]): pair for pair in self._model.pairs(self._model.by_name)}.values():
+                copy.swap(tensor)
+                swapped.append((copy, tensor))
+            yield
+        finally:
+            self.host.model.reshard()
+            for copy, tensor in swapped:
+                copy.swap(tensor)
+
+
+class _SavedModel:
+    def __init__(self, host: Host, vault: Vault) -> None:
+        self.host = host
+        self.parameters = SavedTensors(_parameters(host), vault)
+        self.by_name = vault.keep(named_tensors(host))
+        self.buffers = [(table, vault.keep(dict(table.items()))) for table in map(buffers_of, _modules(host)) if table]
+
+    def restore(self) -> None:
+        model = self.host.model
+        model.refresh()
+        self.parameters.restore()
+        for copy, parameter in self.pairs(model.parameters):
+            if parameter is not copy.original():  # it has taken the place, as in `self.mean = nn.Parameter(...)`
+                copy.write_into(parameter)
+        for table, kept in self.buffers:
+            present = dict(table.items())  # TorchScript's tables are no dicts
+            for key, copy in kept.items():
+                if not _is_pruning_mask(key, present):
+                    table[key] = bring_back(copy)
+        reapply_pruning(model.modules)
+        torch.clear_autocast_cache()
+
+    def pairs(self, names: Collection[str]) -> Iterator[tuple[TensorCopy, Tensor]]:
+        """Yield the copy and the live tensor for each of these names that has both."""
+        for name, tensor in named_tensors(self.host).items():
+            if name in names and isinstance(copy := self.by_name.get(name), TensorCopy):
+                yield copy, tensor
+
+
+class _SavedScaler:
+    def __init__(self, scaler: Any) -> None:
+        self.scaler, self.state = scaler, scaler.state_dict()
+
+    def restore(self) -> None:
+        self.scaler.load_state_dict(self.state)
+
+
+def _is_pruning_mask(key: str, present: dict[str, Any]) -> bool:
+    """Recognise a mask of zeros and ones, or one that has been removed. A pruning round outlives a rollback."""
+    if "mask" not in key:
+        return False
+    mask = present.get(key)
+    return key not in present or (isinstance(mask, Tensor) and not mask.is_sparse and bool(mask.eq(mask.bool()).all()))
+
+
+def named_tensors(host: Host) -> dict[str, Tensor]:
+    """Return the model's parameters and buffers, and the parameters of its averages, under the names of reports."""
+    return host.model.parameters | host.model.buffers() | {name: p for name, _, p in averaged_parameters(host)}
+
+
+def averaged_parameters(host: Host) -> Iterator[tuple[str, str, Tensor]]:
+    """Yield the name of each parameter of a weight average, the name of what it averages, and the parameter."""
+    for average in host.averages:
+        for name, parameter in average.named_parameters():
+            name = ".".join(part for part in name.split(".") if part not in WRAPPED_CHILDREN)
+            source = name if name in host.model.parameters else name.removeprefix("module.")
+            yield f"the average of {source}", source, parameter
+
+
+def size_of_snapshot(host: Host) -> int:
+    """Return the bytes of host memory that a snapshot would take now."""
+    values: list[Any] = _parameters(host)
+    values += [buffer for module in _modules(host) for buffer in buffers_of(module).values()]
+    for optimizer in with_inner_optimizers(*host.optimizers):
+        values += tree_leaves(list(optimizer.state.values()))
+    tensors = {id(value): value for value in values if isinstance(value, Tensor)}
+    return sum(map(size_on_host, tensors.values()))
+
+
+def _modules(host: Host) -> list[nn.Module]:
+    return [*host.model.modules, *(module for average in host.averages for module in average.modules())]
+
+
+def _parameters(host: Host) -> list[Tensor]:
+    optimized = [parameter for optimizer in host.optimizers for parameter in parameters_of(optimizer)]
+    averaged = [parameter for average in host.averages for parameter in average.parameters()]
+    return list({id(p): p for p in (*host.model.parameters.values(), *optimized, *averaged)}.values())

@@ -1,0 +1,102 @@
+"""When to take a snapshot, and which ones to keep within the memory that the job has."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lightning_nanguard.base.host import Host
+from lightning_nanguard.base.tensors import size_in_bytes
+from lightning_nanguard.options import Options
+from lightning_nanguard.state.memory import MemoryBudget
+from lightning_nanguard.state.snapshot import Snapshot, size_of_snapshot
+
+MAX_SNAPSHOTS = 4
+SPACING = 4  # of the older snapshots, in multiples of snapshot_every
+
+
+class Room(NamedTuple):
+    """How many snapshots fit on a rank, and the bytes from which that follows."""
+
+    capacity: int
+    size: int
+    allowed: float
+
+
+class Snapshots:
+    """Keeps the two newest snapshots and, memory allowing, two older ones further apart.
+
+    ``on_trouble`` gets the :class:`Room` if none fits, or the error if taking one failed.
+    """
+
+    def __init__(self, host: Host, options: Options, on_trouble: Callable[[Room | str], None]) -> None:
+        self.host, self.every, self.on_trouble = host, options.snapshot_every, on_trouble
+        self.is_enabled = options.takes_snapshots and host.can_roll_back
+        self.budget = MemoryBudget(options.snapshot_memory_gb, host.ranks)
+        self.kept: list[Snapshot] = []
+        self.needs_sizing = self.is_enabled
+        """Whether the size is still unknown, since the first update allocates the optimizer's state."""
+        self._last_period: int | None = None
+
+    @property
+    def steps(self) -> list[int]:
+        return [snapshot.step for snapshot in self.kept]
+
+    def is_due(self) -> bool:
+        # By period, since manual optimization may step over the exact multiple.
+        return self.is_enabled and self.host.global_step // self.every != self._last_period
+
+    def take(self) -> None:
+        """Copy a state that was just verified."""
+        if self.needs_sizing and any(map(nn.parameter.is_lazy, self.host.model.parameters.values())):
+            return  # until the first update has made the layers that are in use
+        self._last_period = self.host.global_step // self.every
+        if not (capacity := self._capacity()):
+            return
+        spare: list[Tensor] = []
+        while len(self.kept) >= capacity:
+            spare = [copy.values for copy in self._evict().vault.copies.values()]
+        snapshot, problem = None, None
+        try:
+            snapshot = Snapshot(self.host, spare)
+        except Exception as error:
+            problem = f"{error!r:.200}"
+        if self.host.ranks.any(snapshot is None):
+            self.on_trouble(next(filter(None, self.host.ranks.gather(problem))))
+        elif snapshot is not None:
+            self.kept.append(snapshot)
+
+    def review_size(self) -> None:
+        """After the first update, give up on snapshots if their real size doesn't fit."""
+        if self.needs_sizing:
+            self.needs_sizing = False
+            self._capacity()
+
+    def clear(self) -> None:
+        self.kept, self._last_period = [], None
+
+    def restore(self, step: int) -> Snapshot:
+        """Return to the snapshot of this step, and forget the later ones."""
+        self.kept = [snapshot for snapshot in self.kept if snapshot.step <= step]
+        self._last_period = step // self.every
+        self.kept[-1].roll_back()
+        return self.kept[-1]
+
+    def _capacity(self) -> int:
+        """Return how many snapshots fit on the tightest rank."""
+        size = max(size_of_snapshot(self.host), 1)
+        held = sum(size_in_bytes(copy.values) for snapshot in self.kept for copy in snapshot.vault.copies.values())
+        # The job may have grown since the budget was set, so leave it half of what is free now.
+        allowed = min(self.budget.total, held + self.budget.free() / 2)
+        room = min(self.host.ranks.gather(Room(int(allowed // size), size, allowed)))
+        if room.capacity == 0:
+            # A shortage of free memory may pass, but a budget that is too small stays so.
+            self.is_enabled, self.needs_sizing = not self.host.ranks.any(size > self.budget.total), False
+            self.kept.clear()
+            self.on_trouble(room)
+        return min(room.capacity, MAX_SNAPSHOTS)
+
+    def _evict(self) -> Snapshot:
+        steps = self.steps
+        is_too_close = len(steps) >= 3 and steps[-2] - steps[-3] < SPACING * self.every
+        return self.kept.pop(-2 if is_too_close else 0)

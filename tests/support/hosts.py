@@ -1,0 +1,238 @@
+"""One small harness for each host, with which the promises are tested.
+
+A harness trains `Net` on a list of batches, with a guard or without one. A new host joins the conformance suite by
+adding a class with the same `train`, and its set-ups to `HARNESSES`.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+
+from lightning_nanguard import LoopGuard, NaNGuard, NonFiniteError
+from tests.support.helpers import (
+    At,
+    ManualNet,
+    Net,
+    assert_identical,
+    ema,
+    loader,
+    make_trainer,
+    scaler,
+    state_of,
+    without,
+)
+
+
+@dataclass
+class Run:
+    state: dict
+    """All that promise to be as if a dropped step had never been."""
+    metrics: object
+    """What a skip undoes too, and a rollback doesn't."""
+    guard: object
+    error: Exception | None
+    save: object
+    """Returns what `train(resume=...)` takes."""
+
+    @property
+    def incidents(self):
+        return self.guard.incidents
+
+
+class TrainerHarness:
+    def __init__(self, device="cpu", model=Net, optimizer=None, callbacks=list, options=dict):
+        self.device, self.make_model, self.optimizer = device, model, optimizer
+        self.make_callbacks, self.make_options = callbacks, options
+        self.window = options().get("accumulate_grad_batches", 1)
+
+    def train(self, batches, guard=None, epochs=1, dropout=0.0, damage=None, resume=None):
+        """`guard` holds its options. `damage` maps the number of a batch to what is done to the model after it."""
+        model, error = self.make_model(optimizer=self.optimizer, dropout=dropout), None
+        guard = None if guard is None else NaNGuard(**guard)
+        hands = [At([i], lambda _, model, harm=harm: harm(model)) for i, harm in (damage or {}).items()]
+        callbacks = [*hands, *self.make_callbacks(), *([guard] if guard else [])]
+        trainer = make_trainer(
+            *callbacks, max_epochs=epochs + bool(resume), accelerator=self.device, **self.make_options()
+        )
+        try:
+            trainer.fit(model, loader(batches), ckpt_path=resume)
+        except NonFiniteError as raised:
+            error = raised
+
+        def save():
+            trainer.save_checkpoint("run.ckpt")
+            return "run.ckpt"
+
+        return Run(state_of(trainer, metrics=False), model.epoch_metrics, guard, error, save)
+
+
+class Loop:
+    """The same loop with a guard, and without one if `options` is None."""
+
+    def __init__(self, options=None, window=1, scale=None, fabric=None, dropout=0.0, device="cpu", wrap=None):
+        self.net = self.model = Net(dropout=dropout).to(device)
+        self.optimizer = torch.optim.Adam(self.net.parameters(), lr=0.01)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+        self.scaler = torch.amp.GradScaler(device, scale or 1.0, growth_interval=3, enabled=bool(scale))
+        self.window, self.fabric, self.device = window, fabric, device
+        if fabric is not None:
+            self.model, self.optimizer = fabric.setup(self.net, self.optimizer)
+        elif wrap is not None:
+            self.model = wrap(self.net)
+        extras = {"scaler": self.scaler} if fabric is None else {"fabric": fabric}
+        self.guard = None
+        if options is not None:
+            self.guard = LoopGuard(self.model, self.optimizer, scheduler=self.scheduler, **extras, **options)
+
+    def loss(self, batch):
+        batch = {key: value.to(self.device) for key, value in batch.items()}
+        return (self.model(batch) - batch["y"]).square().mean() / self.window
+
+    def backward(self, batch, accumulate):
+        with torch.autocast(self.device, torch.float16, enabled=self.scaler.is_enabled()):
+            if self.guard is not None:
+                self.step = self.guard.backward(self.loss, batch, accumulate=accumulate)
+                return self.step.ok
+            loss = self.loss(batch)
+        self.scaler.scale(loss).backward() if self.fabric is None else self.fabric.backward(loss)
+        return not accumulate
+
+    def run(self, batches, regardless=False):
+        for index, batch in enumerate(batches):
+            if index % self.window == 0:
+                self.optimizer.zero_grad()
+            if self.backward(batch, accumulate=(index + 1) % self.window != 0) or regardless:
+                self.scaler.unscale_(self.optimizer)
+                torch.nn.utils.clip_grad_norm_(self.net.parameters(), 1.0)
+                self.scaler.step(self.optimizer)
+                self.scaler.update()
+                self.scheduler.step()
+        return self
+
+    def state(self):
+        return [part.state_dict() for part in (self.net, self.optimizer, self.scheduler, self.scaler)]
+
+
+class ClosureLoop(Loop):
+    """The loop of an optimizer that calls the backward pass itself."""
+
+    def __init__(self, options=None, dropout=0.0, device="cpu", line_search=None):
+        self.net = self.model = Net(dropout=dropout).to(device)
+        self.optimizer = torch.optim.LBFGS(self.net.parameters(), lr=0.1, max_iter=3, line_search_fn=line_search)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+        self.scaler, self.window, self.device = torch.amp.GradScaler(device, enabled=False), 1, device
+        self.guard = (
+            None if options is None else LoopGuard(self.net, self.optimizer, scheduler=self.scheduler, **options)
+        )
+
+    def closure(self, batch):
+        self.optimizer.zero_grad()
+        if self.guard is None:
+            loss = self.loss(batch)
+            loss.backward()
+            return loss.detach()
+        self.step = self.guard.backward(self.loss, batch)
+        return self.step.loss
+
+    def run(self, batches):
+        for batch in batches:
+            self.optimizer.step(partial(self.closure, batch))
+            if self.guard is None or self.step.ok:
+                self.scheduler.step()
+        return self
+
+
+class LoopHarness:
+    def __init__(self, loop=Loop, options=dict):
+        self.make_loop, self.make_options = loop, options
+        self.window = options().get("window", 1)
+
+    def train(self, batches, guard=None, epochs=1, dropout=0.0, damage=None, resume=None):
+        loop, error = self.make_loop(guard, dropout=dropout, **self.make_options()), None
+        parts = [loop.net, loop.optimizer, loop.scheduler, loop.scaler, *([loop.guard] if loop.guard else [])]
+        for part, state in zip(parts, torch.load(resume, weights_only=True) if resume else (), strict=False):
+            part.load_state_dict(state)
+        batches = batches * epochs
+        try:
+            for start in range(0, len(batches), self.window):
+                loop.run(batches[start : start + self.window])
+                with torch.no_grad(), suppress(KeyError):
+                    (damage or {})[start + self.window - 1](loop.net)
+                if loop.guard and loop.step.stop:
+                    break
+            if loop.guard:
+                loop.guard.verify()
+        except NonFiniteError as raised:
+            error = raised
+
+        def save():
+            torch.save([part.state_dict() for part in parts], "run.pt")
+            return "run.pt"
+
+        return Run({"model": loop.net.state_dict(), "rest": loop.state()[1:]}, None, loop.guard, error, save)
+
+
+def assert_no_trace(harness, batches, dropped, guard, **kwargs):
+    """Train with a guard, and compare with a plain run that never saw the dropped batches. Return the guarded run."""
+    guarded = harness.train(batches, guard, **kwargs)
+    plain = harness.train(without(batches, dropped), **kwargs | {"damage": None})
+    assert_identical(guarded.state, plain.state)
+    if guarded.error is None and all(incident.outcome == "skipped" for incident in guarded.incidents):
+        assert_identical(guarded.metrics, plain.metrics)
+    return guarded
+
+
+def fused(parameters):
+    return torch.optim.AdamW(parameters, lr=0.01, fused=True)
+
+
+def trainer(device, scaled=False, model=Net, optimizer=None, callbacks=list, **options):
+    return TrainerHarness(device, model, optimizer, callbacks, lambda: options | (scaler(device) if scaled else {}))
+
+
+def loop(device, kind=Loop, fabric=None, **options):
+    def make_options():
+        made = {} if fabric is None else {"fabric": L.Fabric(accelerator=device, devices=1, precision=fabric)}
+        return {"device": device, **options, **made}
+
+    return LoopHarness(kind, make_options)
+
+
+HARNESSES = {
+    "automatic": trainer,
+    "clip_by_norm": partial(trainer, gradient_clip_val=0.1),
+    "clip_by_value": partial(trainer, gradient_clip_val=0.01, gradient_clip_algorithm="value"),
+    "accumulation": partial(trainer, accumulate_grad_batches=3),
+    "bf16_mixed": partial(trainer, precision="bf16-mixed"),
+    "double": partial(trainer, precision="64-true"),
+    "scaler": partial(trainer, scaled=True),
+    "scaler_accumulation": partial(trainer, scaled=True, accumulate_grad_batches=3),
+    "fused": partial(trainer, optimizer=fused),
+    "fused_scaler": partial(trainer, scaled=True, optimizer=fused),
+    "momentum": partial(trainer, optimizer=lambda p: torch.optim.SGD(p, lr=0.01, momentum=0.9)),
+    "lbfgs": partial(trainer, optimizer=lambda p: torch.optim.LBFGS(p, lr=0.1, max_iter=3)),
+    "ema": partial(trainer, callbacks=lambda: [ema()]),
+    "manual": partial(trainer, model=ManualNet),
+    "manual_scaler": partial(trainer, scaled=True, model=ManualNet),
+    "manual_raw": partial(trainer, model=partial(ManualNet, raw=True)),
+    "loop": loop,
+    "loop_accumulation": partial(loop, window=3),
+    "loop_scaler": partial(loop, scale=256.0),
+    "loop_calibrating_scaler": partial(loop, scale=2.0**20, window=3),
+    "loop_lbfgs": partial(loop, kind=ClosureLoop),
+    "loop_lbfgs_line_search": partial(loop, kind=ClosureLoop, line_search="strong_wolfe"),
+    "fabric": partial(loop, fabric="32-true"),
+    "fabric_bf16": partial(loop, fabric="bf16-mixed"),
+}
+HOSTS = ("automatic", "manual", "loop")
+"""The plainest set-up of each host."""
+
+
+def make_harness(name, device="cpu"):
+    if device == "mps" and any(word in name for word in ("double", "scaler", "bf16")):
+        pytest.skip("MPS lacks this precision")
+    return HARNESSES[name](device)
