@@ -37,7 +37,7 @@ def snapshots() -> Iterator[Row]:
     guard, optimizer = trained(workload)
     engine, state = guard._engine, state_of(workload, optimizer)
     copies = [torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda) for tensor in state]
-    store = engine._responder.snapshots
+    store = engine._keeper.snapshots
 
     def snapshot() -> None:
         guard.verify()

@@ -62,7 +62,7 @@ def snapshot_seconds(engine: Engine) -> float:
 
     def snapshot() -> None:
         engine.barrier(Barrier.CHECKPOINT)
-        engine._responder.snapshots.take()
+        engine._keeper.snapshots.take()
 
     return statistics.median([seconds(snapshot) for _ in range(9)][4:])
 

@@ -1,7 +1,9 @@
 """The Lightning callback."""
 
 import logging
+from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -19,16 +21,17 @@ from lightning_nanguard.checks.poison import StateCheck
 from lightning_nanguard.engine.engine import Engine
 from lightning_nanguard.hosts.lightning import spawn
 from lightning_nanguard.hosts.lightning.driver import Driver
+from lightning_nanguard.hosts.lightning.evaluation_driver import EvaluationDriver
 from lightning_nanguard.hosts.lightning.folders import default_folder
+from lightning_nanguard.hosts.lightning.loaders import LoaderWatch
 from lightning_nanguard.hosts.lightning.monitors import MetricWatch
 from lightning_nanguard.hosts.lightning.strategies import driver_for
 from lightning_nanguard.hosts.loggers import sink_for
 from lightning_nanguard.incident import Incident, NonFiniteError
-from lightning_nanguard.ledger import Ledger
-from lightning_nanguard.options import Action, Options
-from lightning_nanguard.recovery.learning_rates import RateFactor
+from lightning_nanguard.ledger import MAX_INCIDENTS, Ledger
+from lightning_nanguard.options import Action, Options, Repair
 from lightning_nanguard.reporting import console
-from lightning_nanguard.reporting.files import Folder
+from lightning_nanguard.reporting.files import EVALUATION_JOURNAL, JOURNAL, Folder
 from lightning_nanguard.reporting.reporter import Reporter, load_ledger
 
 if TYPE_CHECKING:
@@ -47,6 +50,9 @@ _RUNTIME_ATTRIBUTES = (
     "_ledger",
     "_driver",
     "_metrics",
+    "_evaluation",
+    "_eval_incidents",
+    "_patches",
     "_left_poisoned",
     "_spawned_from",
     "log",
@@ -69,6 +75,9 @@ class NaNGuard(_Callback):
         snapshot_every: Take a snapshot before the first update and whenever ``global_step`` is a multiple of this.
         snapshot_memory_gb: Host memory for snapshots, per node. By default a quarter of what is available.
         spikes: Also treat a finite spike of the loss or the gradient norm as a bad step.
+        repair: Save what a skip can't: ``True``, or a list of ``"rows"`` (run the step again without its bad rows),
+            ``"precision"`` (run modules that overflow in float32) and ``"learning_rate"`` (roll back a diverged run
+            and lower its rate). It changes the training, and needs ``action="auto"``.
         diagnose: Whether to replay a bad step to find the culprit. ``"auto"`` does unless the model is sharded.
         save_bundles: Save a reproduction of each distinct culprit. It holds training data.
         dirpath: The path or fsspec URL for incident files. By default ``nanguard/`` in the run's log folder.
@@ -92,6 +101,7 @@ class NaNGuard(_Callback):
         snapshot_every: int = 100,
         snapshot_memory_gb: float | None = None,
         spikes: bool = False,
+        repair: bool | Repair | list[Repair] = False,
         diagnose: bool | Literal["auto"] = "auto",
         save_bundles: bool = True,
         dirpath: str | Path | None = None,
@@ -105,6 +115,7 @@ class NaNGuard(_Callback):
             snapshot_every=snapshot_every,
             snapshot_memory_gb=snapshot_memory_gb,
             spikes=spikes,
+            repair=repair,
             diagnose=diagnose,
             save_bundles=save_bundles,
             dirpath=dirpath,
@@ -112,6 +123,10 @@ class NaNGuard(_Callback):
         self._ledger = Ledger()
         self._driver: Driver | None = None
         self._metrics: MetricWatch | None = None
+        self._evaluation: EvaluationDriver | None = None
+        self._eval_incidents: deque[Incident] = deque(maxlen=MAX_INCIDENTS)
+        self._patches = ExitStack()
+        """Those that last from ``setup`` to ``teardown``."""
         self._left_poisoned: Incident | None = None
         self._spawned_from: int | None = None
         spawn.address_of(self._ledger)
@@ -120,6 +135,11 @@ class NaNGuard(_Callback):
     def incidents(self) -> Sequence[Incident]:
         """The incident of each bad step, oldest first. Beyond 256, old repeats make room."""
         return list(self._ledger.incidents)
+
+    @property
+    def eval_incidents(self) -> Sequence[Incident]:
+        """One for each culprit in this rank's validation, test and prediction steps. They change nothing."""
+        return list(self._eval_incidents)
 
     def on_incident(self, incident: Incident) -> None:
         """Override this to act on each incident. It is called on every rank, after the recovery."""
@@ -160,7 +180,25 @@ class NaNGuard(_Callback):
             raise ValueError("The Trainer has more than one NaNGuard. Keep one, also counting configure_callbacks.")
         if stage == "fit":
             self._finish()
-            self._ledger.rate_factor = RateFactor()  # the optimizers will be new
+            self._ledger.forget_repairs()  # the optimizers will be new, and perhaps the model
+        if self._driver is None:  # else this is an evaluation from inside a fit, whose patches serve it too
+            self._watch_evaluation(trainer)
+
+    def _watch_evaluation(self, trainer: Trainer) -> None:
+        self._patches.close()
+        loaders = LoaderWatch(trainer, self._patches)
+        reporter = self._reporter(trainer, EVALUATION_JOURNAL)
+        self._evaluation = EvaluationDriver(
+            trainer, self._options, self._ledger.float32, loaders, reporter, self._eval_incidents.append
+        )
+        self._evaluation.install(self._patches)
+        self._patches.callback(self._ledger.float32.lift)
+        self._patches.callback(setattr, self, "_evaluation", None)
+
+    def _reporter(self, trainer: Trainer, journal: str = JOURNAL) -> Reporter:
+        default = default_folder(trainer)  # a collective, so every rank asks
+        folder, sinks = Folder(self._options.dirpath or default, journal), list(map(sink_for, trainer.loggers))
+        return Reporter(self._ledger, folder, sinks, partial(compat.logger_step, trainer), trainer.global_rank)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: "pl.LightningModule") -> None:
@@ -169,11 +207,8 @@ class NaNGuard(_Callback):
         driver = driver_for(trainer)
         if driver is None:
             return
-        host, ledger = driver.host_type(trainer), self._ledger
-        default = default_folder(trainer)  # a collective, so every rank asks
-        sinks = [sink_for(logger) for logger in trainer.loggers]
-        log_step = partial(compat.logger_step, trainer)
-        reporter = Reporter(ledger, Folder(self._options.dirpath or default), sinks, log_step, host.ranks.rank)
+        loaders = self._evaluation.loaders if self._evaluation else LoaderWatch(trainer, self._patches)
+        host, ledger, reporter = driver.host_type(trainer, loaders), self._ledger, self._reporter(trainer)
         engine = Engine(self._options, host, ledger, reporter, self.on_incident)
         self._metrics = MetricWatch(trainer, host.model, reporter)
         self._driver = driver(host, engine, ledger.rate_factor, reporter, self)
@@ -196,14 +231,20 @@ class NaNGuard(_Callback):
             self._driver.before_update(optimizer)
 
     @override
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *args: Any, **kw: Any) -> None:
-        if self._metrics:
-            self._metrics.on_validation_output(outputs)
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._evaluation:
+            self._evaluation.batch_idx = batch_idx
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: "pl.LightningModule") -> None:
         if self._metrics:
             self._metrics.after_validation()
+        if self._evaluation:
+            self._evaluation.evaluation.forget_batches()
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: "pl.LightningModule") -> None:
@@ -225,6 +266,7 @@ class NaNGuard(_Callback):
     def on_exception(self, trainer: Trainer, pl_module: "pl.LightningModule", exception: BaseException) -> None:
         if isinstance(exception, NonFiniteError):
             self._left_poisoned = exception.incident
+        self._patches.close()
         self._finish(is_interrupted=True)
 
     @override
@@ -235,6 +277,8 @@ class NaNGuard(_Callback):
     def teardown(self, trainer: Trainer, pl_module: "pl.LightningModule", stage: str) -> None:
         if stage == "fit":
             self._finish()
+        if self._driver is None:
+            self._patches.close()
 
     def _finish(self, is_interrupted: bool = False) -> None:
         driver, self._driver, self._metrics = self._driver, None, None

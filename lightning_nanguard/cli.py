@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
@@ -95,7 +96,12 @@ def _report(arguments: argparse.Namespace) -> int:
     total = sum(map(len, ordered))
     if arguments.json:
         culprits = [
-            {"count": len(group), "steps": [incident.global_step for incident in group], "first": group[0].to_dict()}
+            {
+                "count": len(group),
+                "steps": [incident.global_step for incident in group],
+                "samples": sorted(_samples(group)),
+                "first": group[0].to_dict(),
+            }
             for group in ordered
         ]
         print(json.dumps({"incidents": total, "culprits": culprits, "unreadable": problems}))
@@ -103,23 +109,28 @@ def _report(arguments: argparse.Namespace) -> int:
     print(text.count(total, "incident"))
     for group in ordered:
         print(f"{len(group):>7} x {brief.cause(group[0])}, steps {group[0].global_step} to {group[-1].global_step}")
+        if samples := _samples(group):
+            print(f"{'':>10}{brief.offenders(samples, 1000)}")
     for group in ordered:
         print(f"\n{group[0]}")
     return SUCCESS
 
 
+def _samples(incidents: list[Incident]) -> Counter[int]:
+    return Counter(index for incident in incidents if incident.culprit for index in incident.culprit.samples or ())
+
+
 def _replay(arguments: argparse.Namespace) -> int:
     from lightning_nanguard.bundles.format import load
     from lightning_nanguard.bundles.references import build_loss, build_model
-    from lightning_nanguard.offline import replay
+    from lightning_nanguard.offline import replay_loaded
 
     # The user's code may print, and JSON needs stdout to itself.
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         bundle = load(arguments.bundle)
-        model = build_model(arguments.model, bundle)
+        model, is_built_from_class = build_model(arguments.model, bundle)
         loss_fn = arguments.loss and build_loss(arguments.loss, model, bundle)
-        del bundle  # replay loads its own, and the weights may be large
-        incident = replay(arguments.bundle, model, loss_fn, debug=arguments.pdb)
+        incident = replay_loaded(bundle, model, loss_fn, arguments.pdb, is_built_from_class)
     if arguments.json:
         print(
             json.dumps({"status": "still_fails" if incident else "fixed", "incident": incident and incident.to_dict()})

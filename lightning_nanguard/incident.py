@@ -6,14 +6,19 @@ from typing import Any, Literal
 
 from lightning_nanguard.base import text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-Check = Literal["loss", "gradient", "grad_norm", "buffer", "parameter", "optimizer", "spike"]
-Outcome = Literal["skipped", "rolled_back", "stopped", "raised", "warned"]
+Check = Literal[
+    "loss", "gradient", "grad_norm", "buffer", "parameter", "optimizer", "spike", "divergence", "metric", "prediction"
+]
+Outcome = Literal["skipped", "rolled_back", "stopped", "raised", "warned", "repaired"]
+Stage = Literal["train", "validate", "test", "predict"]
 Phase = Literal["input", "parameter", "buffer", "forward", "backward", "grad_norm", "optimizer"]
+_STAGES = {"validate": "validation", "test": "test", "predict": "prediction"}
 _VERBS = {
     "skipped": "skipped step",
     "rolled_back": "rolled back at step",
+    "repaired": "repaired step",
     "stopped": "stopped at step",
     "raised": "gave up at step",
     "warned": "found a bad step",
@@ -30,8 +35,9 @@ class Culprit:
         op: The op, such as ``"exp"`` or ``"SqrtBackward0"``.
         file: The file of the innermost line of your own code that called the op.
         line: That line. For a backward op, the forward line that made its node.
-        tensor: The path of the input, parameter, buffer or optimizer state.
-        rows: The guilty rows of the batch, where they are known for sure.
+        tensor: The path of the input, parameter, buffer, plain attribute or optimizer state.
+        rows: The guilty rows of the batch, where they are known for sure. They count samples.
+        samples: Those rows as indices into the loader's ``dataset``, where they are known for sure.
         rank: The rank on which it was born.
         hint: The cause, and a fix.
         evidence: Labelled lines for the report. They are for people, and their wording may change.
@@ -44,6 +50,7 @@ class Culprit:
     line: int | None = None
     tensor: str | None = None
     rows: tuple[int, ...] | None = None
+    samples: tuple[int, ...] | None = None
     rank: int = 0
     hint: str = ""
     evidence: tuple[tuple[str, str], ...] = ()
@@ -57,6 +64,7 @@ class Incident:
         epoch: The epoch of the guilty batch.
         global_step: The number of updates that came before the guilty one.
         batch_idx: The guilty batch.
+        stage: The kind of step. Only training steps are dropped; the others are reported.
         check: The check that noticed it first. Later releases may add values.
         outcome: What the guard did.
         restored_step: The ``global_step`` that a rollback returned to.
@@ -72,6 +80,7 @@ class Incident:
     epoch: int
     global_step: int
     batch_idx: int
+    stage: Stage = "train"
     check: Check
     outcome: Outcome
     restored_step: int | None = None
@@ -130,13 +139,18 @@ def require_version(record: Any, newest: int, what: str) -> None:
 
 def headline(incident: Incident) -> str:
     """Return the first line of the report."""
+    if incident.stage != "train":
+        position = f"batch {incident.batch_idx} (epoch {incident.epoch}, step {incident.global_step})"
+        return text.printable(f"NaNGuard found a bad {_STAGES[incident.stage]} {position}: {incident.summary}")
     position = f"{incident.global_step} (epoch {incident.epoch}, batch {incident.batch_idx})"
     return text.printable(f"NaNGuard {_VERBS.get(incident.outcome, incident.outcome)} {position}: {incident.summary}")
 
 
 def title(culprit: Culprit) -> str:
     """Name a culprit in a few words, such as "div, in the forward pass of contrast"."""
-    if culprit.op is not None:
+    if culprit.op is not None and culprit.phase == "optimizer":
+        name = f"{culprit.op}, in the optimizer's step for {culprit.tensor}"
+    elif culprit.op is not None:
         owner = "" if culprit.module is None else f" of {culprit.module or 'the root module'}"
         name = f"{culprit.op}, in the {culprit.phase} pass{owner}"
     else:

@@ -4,12 +4,16 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_nanguard.base.float32 import Float32Modules
+from lightning_nanguard.checks.growth import LossWatch
 from lightning_nanguard.checks.spikes import SpikeDetector
 from lightning_nanguard.incident import Incident, cause_of, incident_from_dict, require_version
 from lightning_nanguard.recovery.learning_rates import RateFactor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_INCIDENTS = 256
+MAX_SAMPLES = 1000
+_REPAIR_COUNTERS = ("repaired_steps", "rows_left_out", "cuts")
 _COUNTERS = ("steps", "bad_steps", "skipped_steps", "dropped_steps", "rollbacks")
 
 
@@ -24,9 +28,20 @@ class Ledger:
         self.dropped_steps = 0
         """The steps lost to skips and to rollbacks."""
         self.rollbacks = 0
+        self.repaired_steps = 0
+        self.rows_left_out = 0
+        self.cuts = 0
+        """Of the learning rate."""
+        self.losses: dict[int, LossWatch] = {}
+        self.float32 = Float32Modules()
         self.incidents: list[Incident] = []
+        self.samples: Counter[int] = Counter()
+        """By its index in the dataset, the number of bad steps that each sample was guilty of."""
         self.spikes: dict[int, SpikeDetector] = {}
         self.rate_factor = RateFactor()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Ledger()) | state)  # a guard pickled by release 0.1.0 holds one with fewer fields
 
     def record(self, incident: Incident, dropped_this_step: bool) -> None:
         """Count an incident, and keep it."""
@@ -34,11 +49,20 @@ class Ledger:
         self.dropped_steps += incident.lost_steps + (1 if dropped_this_step else 0)
         if incident.restored_step is not None:
             self.rollbacks += 1
+        elif incident.outcome == "repaired":
+            self.repaired_steps += 1
         elif dropped_this_step:
             self.skipped_steps += 1
+        for index in (incident.culprit and incident.culprit.samples) or ():
+            if index in self.samples or len(self.samples) < MAX_SAMPLES:
+                self.samples[index] += 1
         self.incidents.append(incident)
         if len(self.incidents) > MAX_INCIDENTS:
             del self.incidents[self._oldest_repeat()]
+
+    def forget_repairs(self) -> None:
+        """Forget what belongs to one model and its optimizers, before another run."""
+        self.rate_factor, self.float32.chosen, self.losses, self.cuts = RateFactor(), {}, {}, 0
 
     def _oldest_repeat(self) -> int:
         seen: Counter[tuple[Any, ...]] = Counter()
@@ -54,9 +78,13 @@ class Ledger:
     def state_dict(self) -> dict[str, Any]:
         return {
             "version": FORMAT_VERSION,
-            **{name: getattr(self, name) for name in _COUNTERS},
+            **{name: getattr(self, name) for name in _COUNTERS + _REPAIR_COUNTERS},
             "lr_factor": float(self.rate_factor.value),
             "incidents": [incident.to_dict() for incident in self.incidents],
+            "lr_caps": dict(self.rate_factor.caps),
+            "first_losses": {number: list(watch.first) for number, watch in self.losses.items()},
+            "float32_modules": dict(self.float32.chosen),
+            "samples": dict(self.samples),
             "spikes": {optimizer: detector.state_dict() for optimizer, detector in self.spikes.items()},
         }
 
@@ -65,10 +93,16 @@ class Ledger:
         try:
             require_version(state, FORMAT_VERSION, "state")
             counters = {name: int(state[name]) for name in _COUNTERS}
+            counters |= {name: int(_since(2, state, name, 0)) for name in _REPAIR_COUNTERS}
+            caps = {int(number): float(cap) for number, cap in _since(2, state, "lr_caps", {}).items()}
+            first_losses = _since(2, state, "first_losses", {})
+            losses = {int(number): LossWatch(list(map(float, first))) for number, first in first_losses.items()}
+            modules = {str(name): bool(wide) for name, wide in _since(2, state, "float32_modules", {}).items()}
             factor = float(state["lr_factor"])
-            if not 0 < factor < float("inf"):
-                raise ValueError(f"its learning rate factor is {factor}")
+            if not all(0 < value < float("inf") for value in (factor, *caps.values())):
+                raise ValueError(f"its learning rate factor is {factor}, with the caps {caps}")
             incidents = [incident_from_dict(record) for record in state["incidents"]]
+            samples = Counter({int(index): int(times) for index, times in _since(2, state, "samples", {}).items()})
             spikes = {int(optimizer): SpikeDetector() for optimizer in state["spikes"]}
             for detector, history in zip(spikes.values(), state["spikes"].values(), strict=True):
                 detector.load_state_dict(history)
@@ -76,5 +110,10 @@ class Ledger:
             raise
         except Exception as error:
             raise ValueError(f"the state is damaged ({error!r:.100})") from error
-        vars(self).update(counters, incidents=incidents, spikes=spikes)
-        self.rate_factor.value = factor
+        vars(self).update(counters, incidents=incidents, samples=samples, losses=losses, spikes=spikes)
+        self.rate_factor.value, self.rate_factor.caps, self.float32.chosen = factor, caps, modules
+
+
+def _since(version: int, state: Mapping[str, Any], key: str, earlier: Any) -> Any:
+    """Return an entry that a format version added, or what stands for it in an earlier one."""
+    return state[key] if state["version"] >= version else earlier

@@ -108,6 +108,11 @@ class LoopGuard:
         self._reporter.summary(has_returned=True)
         return incident
 
+    def close(self) -> None:
+        """End the run: undo the ``"precision"`` repair's patches, free the snapshots, and print the summary."""
+        self._engine.close()
+        self._reporter.summary(has_returned=True)
+
     def state_dict(self) -> dict[str, Any]:
         """Return the counters, incidents and spike statistics as plain values."""
         return {**self._ledger.state_dict(), "global_step": self._host.updates, "batches": self._host.batches}

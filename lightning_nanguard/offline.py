@@ -12,10 +12,11 @@ from lightning_nanguard.base.model import ModelIndex, ModelLike
 from lightning_nanguard.base.precision import Precision
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.bundles import format as bundles
+from lightning_nanguard.bundles.losses import LostPart, LostPartUsed, what_the_model_lacks
 from lightning_nanguard.checks.failure import Failure, Sign
 from lightning_nanguard.checks.poison import StateCheck
 from lightning_nanguard.checks.window import MicroBatch
-from lightning_nanguard.diagnosis.attempts import reproduce
+from lightning_nanguard.diagnosis.attempts import Variation, attempt, reproduce
 from lightning_nanguard.diagnosis.debugger import stop_at
 from lightning_nanguard.diagnosis.errors import blame_error
 from lightning_nanguard.diagnosis.findings import diagnose_poison
@@ -68,23 +69,51 @@ def replay(
         The incident, or ``None`` if the step no longer fails.
 
     Raises:
-        ValueError: If the bundle can't be read, or the model doesn't match it.
+        ValueError: If the bundle can't be read, or the model doesn't match it. Also in the place of ``None``, if
+            the step needs something that the bundle could not store.
     """
     if bundle is None:
         raise ValueError("There is no bundle: only the first incident of each culprit has one.")
-    contents, index = bundles.load(bundle), ModelIndex(model)
+    return replay_loaded(bundles.load(bundle), model, loss_fn, debug=debug)
+
+
+def replay_loaded(
+    contents: dict[str, Any],
+    model: ModelLike,
+    loss_fn: LossFunction | None,
+    debug: bool,
+    is_built_from_class: bool = False,
+) -> Incident | None:
+    """Replay a bundle that has been read already."""
+    index = ModelIndex(model)
     with _step_of(contents, index, loss_fn) as step:
         owners = (type(index.user_module), step.function)
         modules = [sys.modules[name] for owner in owners if (name := getattr(owner, "__module__", "")) in sys.modules]
         with bundles.unpacked(contents, index, step, modules) as scene:
             case = _examine(scene, debug)
+        lack = None if case else what_the_model_lacks(contents, index.user_module, is_built_from_class)
+        if case is None and lack is None and contents["lost_in_batch"]:
+            with bundles.unpacked(contents, index, step, modules, LostPart) as scene:
+                lack = _lost_part_in_use(scene)
+    if lack is not None:
+        advice = " Name a function that builds the whole model." if is_built_from_class else ""
+        raise bundles.BundleError(f"The step is finite, but that can't be trusted: {lack}.{advice}")
     differences = tuple(bundles.differences(contents, index))
     if case is None:
         for difference in differences:
             console.say(f"NaNGuard: the replay may differ from the run: {difference}.")
         return None
-    case.bundle, case.differences = SavedBundle(os.fspath(bundle)), differences
+    case.bundle, case.differences = SavedBundle(contents["incident"].bundle), differences
     return incident_of(case, index)
+
+
+def _lost_part_in_use(scene: Scene) -> str | None:
+    """Replay with a tripwire in the place of each lost part of the batch, and say if the step touches one."""
+    try:
+        result = attempt(scene, Variation(trace=False))
+    except LostPartUsed as use:
+        return f"the step uses a part of the batch that was not stored ({use})"
+    return None if result.error is None else "the step depends on a part of the batch that was not stored"
 
 
 @contextmanager

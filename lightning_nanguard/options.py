@@ -3,12 +3,13 @@
 import difflib
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 Action = Literal["auto", "skip", "rollback", "stop", "raise", "warn"]
+Repair = Literal["rows", "precision", "learning_rate"]
 LEAST_COUNTS = {"patience": 1, "max_consecutive_skips": 1, "max_rollbacks": 0, "snapshot_every": 1}
 
 
@@ -24,6 +25,7 @@ class Options:
     snapshot_every: int = 100
     snapshot_memory_gb: float | None = None
     spikes: bool = False
+    repair: bool | Repair | Sequence[Repair] = False
     diagnose: bool | Literal["auto"] = "auto"
     save_bundles: bool = True
     dirpath: str | os.PathLike[str] | None = None
@@ -46,6 +48,14 @@ class Options:
         self._require("diagnose", isinstance(self.diagnose, bool) or self.diagnose == "auto", "True, False or 'auto'")
         is_path = isinstance(self.dirpath, str | os.PathLike) and self.dirpath != ""
         self._require("dirpath", self.dirpath is None or is_path, "None, a path or a URL")
+        if not isinstance(self.repair, bool):
+            names = [self.repair] if isinstance(self.repair, str) else self.repair
+            choices = "True, False, or a list of " + ", ".join(map(repr, get_args(Repair)))
+            self._require(
+                "repair", isinstance(names, Collection) and all(n in get_args(Repair) for n in names), choices
+            )
+            object.__setattr__(self, "repair", tuple(name for name in get_args(Repair) if name in names))
+        self._require("action", self.action == "auto" or not self.repair, "'auto' when `repair` is set")
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -59,6 +69,11 @@ class Options:
             if name not in names:
                 raise TypeError(_unknown_option(name, names))
         return cls(**values)
+
+    @property
+    def repairs(self) -> tuple[Repair, ...]:
+        """The repairs that are on."""
+        return get_args(Repair) if self.repair is True else cast(tuple[Repair, ...], self.repair or ())
 
     @property
     def keeps_empty_batches(self) -> bool:

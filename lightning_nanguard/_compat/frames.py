@@ -1,9 +1,11 @@
 """Recognising torch's own frames on the Python stack."""
 
 import os
-from types import CodeType
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
@@ -39,3 +41,21 @@ def recomputes_forward(code: CodeType) -> bool:
 def is_plumbing(code: CodeType) -> bool:
     """Say whether the frame only passes a call on, and so tells a reader nothing."""
     return code.co_filename.startswith(_PLUMBING)
+
+
+def custom_function_of(frame: FrameType) -> str | None:
+    """Return the name of the ``autograd.Function`` whose ``forward`` or ``backward`` runs in a frame, if one does."""
+    code = frame.f_code
+    if code.co_name not in ("forward", "backward") or not code.co_argcount:
+        return None
+    context: Any = frame.f_locals.get(code.co_varnames[0])
+    return context._forward_cls.__name__ if issubclass(type(context), BackwardCFunction) else None
+
+
+def tensor_subclass_being_made(frame: FrameType) -> type[torch.Tensor] | None:
+    """Return the class that a frame may be wrapping a tensor in, as in ``Subclass(tensor)``."""
+    names = ["cls"] if frame.f_code.co_name == "__new__" else [*frame.f_code.co_names, *frame.f_code.co_freevars]
+    values = (frame.f_locals.get(name, frame.f_globals.get(name)) for name in names)
+    kinds = {value for value in values if isinstance(value, type) and issubclass(value, torch.Tensor)}
+    kinds -= {torch.Tensor, torch.nn.Parameter}
+    return kinds.pop() if len(kinds) == 1 else None

@@ -1,12 +1,18 @@
 """What the lower layers must recognise of the training frameworks, without importing one."""
 
 import sys
-from typing import Any
+from abc import ABC
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, Generic
 
 from torch import Tensor
 
 PACKAGES = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")
 """Their code is never the user's own."""
+STEP_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
+"""The ways into a model's root module."""
+_MACHINERY = (*PACKAGES, "lightning_nanguard", "numpy", "pandas", "omegaconf", "transformers", "tqdm", "wandb")
 
 
 def is_stock_module(module: object) -> bool:
@@ -33,3 +39,15 @@ def is_partitioned(parameter: Tensor) -> bool:
 def stored_part(parameter: Any) -> Tensor:
     """Return the tensor that holds this rank's values of a parameter."""
     return parameter.ds_tensor if is_partitioned(parameter) else parameter
+
+
+def is_plain_object(value: object) -> bool:
+    """Say whether an object is one for keeping values, and none of Python's or a framework's own machinery."""
+    return _is_plain_class(type(value))  # type: ignore[arg-type]
+
+
+@cache
+def _is_plain_class(kind: type) -> bool:
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__[:-1] if base not in (ABC, Generic)}
+    is_machinery = not packages.isdisjoint({*_MACHINERY, *sys.stdlib_module_names}) and kind is not SimpleNamespace
+    return bool(kind.__dictoffset__) and not is_machinery and not hasattr(kind, "__next__")

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -150,3 +150,64 @@ def inside_fabric_backward() -> Iterator[None]:
 
 def unwrap_fabric_optimizer(optimizer: Any) -> Any:
     return optimizer.optimizer if is_a(optimizer, "_FabricOptimizer") else optimizer
+
+
+class Fetching(NamedTuple):
+    """The loader that the running batch came from."""
+
+    loader: Any
+    iterator: Any
+    loader_idx: int
+    waiting: int
+    """The batches that Lightning has taken from the iterator since."""
+
+
+def fetching(trainer: Trainer) -> Fetching | None:
+    """Return where the running batch came from, unless several loaders were combined to make it."""
+    fetcher = trainer._active_loop._data_fetcher
+    combined = fetcher and fetcher.iterator
+    if combined is None or not is_a(fetcher, "_PrefetchDataFetcher") or len(combined._iterator.iterators) != 1:
+        return None
+    is_sequential = combined._mode == "sequential"
+    if (is_sequential and fetcher.batches) or (not is_sequential and combined.iterables is not combined.flattened[0]):
+        return None  # what was fetched ahead may be another loader's, or the batch is wrapped in a container
+    number = combined._iterator._iterator_idx if is_sequential else 0
+    return Fetching(combined.flattened[number], combined._iterator.iterators[0], number, len(fetcher.batches))
+
+
+def loaders_in_use(trainer: Trainer) -> list[Any]:
+    """Return the loaders that an earlier run of this Trainer has set up."""
+    loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+    return [loader for loop in loops if loop._combined_loader for loader in loop._combined_loader.flattened]
+
+
+def transfer_batch(trainer: Trainer, loader_idx: int, batch: Any) -> Any:
+    """Do to a batch what Lightning does between the loader and the step."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=loader_idx)
+
+
+def has_transfer_hooks(trainer: Trainer) -> bool:
+    """Say whether the module or the data module has code of its own in :func:`transfer_batch`."""
+    names = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
+    return any(
+        not getattr(getattr(o, name), "__qualname__", "").startswith("DataHooks.") for o in owners for name in names
+    )
+
+
+def evaluation_logs(trainer: Trainer) -> list[tuple[object, str]]:
+    """Return the owners and name of the method that gets ``(hook, name, value, ...)`` from an evaluation's ``log``."""
+    loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+    return [(loop._results, "log") for loop in loops]
+
+
+def show_batch_to_logs(trainer: Trainer, batch: Any) -> None:
+    """Make ``self.log`` weigh its values by the size of this batch."""
+    trainer._results.batch, trainer._results.batch_size = batch, None
+
+
+def without_gradient_sync(trainer: Trainer) -> AbstractContextManager[None]:
+    """Keep DDP from reducing the gradients, as for a batch that doesn't end its window."""
+    return trainer.strategy.block_backward_sync() if is_a(trainer.strategy, "ParallelStrategy") else nullcontext()

@@ -20,6 +20,7 @@ class SavedLogs:
     def __init__(self, trainer: Trainer, agree: Callable[[Iterable[str]], set[str]] = set) -> None:
         self.trainer, self.agree = trainer, agree
         self.live = trainer.fit_loop.epoch_loop._results
+        self.metrics = dict(self.live)
         self.saved = {key: metric.__dict__.copy() for key, metric in self.live.items()} if self.live else {}
 
     def restore(self) -> None:
@@ -34,6 +35,14 @@ class SavedLogs:
                 self.live[key].reset()
                 self.live[key].has_reset = False  # or this rank would leave it out of the sync
             else:
+                self._restore(key)
+
+    def restore_unused_since(self, start: "SavedLogs") -> None:
+        values = {key: self.saved[key]["value"] for key, metric in self.metrics.items() if metric.is_tensor}
+        spoiled = self.agree(key for key, value in values.items() if not value.isfinite().all())
+        for key in (key for key in values if key not in spoiled):
+            if key not in self.live or (key in start.saved and self.live[key].value is start.saved[key]["value"]):
+                self.live[key] = self.metrics[key]
                 self._restore(key)
 
     def _restore(self, key: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_nanguard.base.draws import Draw
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.ranks import Ranks
 from lightning_nanguard.base.saved import Saved, SavedAccumulators
@@ -35,10 +36,17 @@ class ForcedStep(NamedTuple):
     loss_scale: float
 
 
-class Backward(Protocol):
-    """Runs the backward pass of a loss."""
+class BadOutput(NamedTuple):
+    """A non-finite result of a step that has no loss to differentiate, such as a prediction."""
 
-    def __call__(self, loss: Tensor, *args: Any, **kwargs: Any) -> None: ...
+    name: str
+    tensor: Tensor
+
+
+class Backward(Protocol):
+    """Runs the backward pass of a loss. In a replay it also takes a :class:`BadOutput`, and traces that."""
+
+    def __call__(self, loss: Any, *args: Any, **kwargs: Any) -> None: ...
 
 
 class Step(Protocol):
@@ -116,6 +124,14 @@ class Host(ABC):
     @abstractmethod
     def step_for_replay(self) -> Step:
         """Return the current batch's step, in a form that can be run again."""
+
+    def can_run_again(self, batches: int) -> bool:
+        """Say whether the running optimizer step, of this many batches, can be run live once more."""
+        return True
+
+    def current_draw(self) -> Draw | None:
+        """Return how the loader made the current batch, where the host can see the loader."""
+        return None
 
     def backward_in_replay(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         loss.backward(*args, **kwargs)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_nanguard._compat.frameworks import is_partitioned, is_stock_module
+from lightning_nanguard._compat.frameworks import is_partitioned, is_plain_object, is_stock_module
 from lightning_nanguard._compat.torch import (
     MODULE_BOOKKEEPING,
     WRAPPED_CHILDREN,
@@ -71,6 +71,12 @@ class ModelIndex:
         attributes = (
             value for m in self.custom_modules for key, value in vars(m).items() if key not in MODULE_BOOKKEEPING
         )
+        self._object_slots = [
+            (module, key)
+            for module in self.custom_modules
+            for key, value in vars(module).items()
+            if is_plain_object(value) or (value is None and not key.startswith("_"))  # it may be made later
+        ]
         self.generators = [*generators_in(attributes), *generators_of(devices - {self.device})]
 
     def _visit(self, module: nn.Module, name: str) -> None:
@@ -98,6 +104,19 @@ class ModelIndex:
         in_use = compress(self._owned_tables, self._tables)
         return [BufferSlot(module, key, buffer) for module, table in in_use for key, buffer in table.items()]
 
+    def held_objects(self) -> list[tuple[str, Any]]:
+        """Return the plain objects that the user's modules hold, and the objects that those hold, by path."""
+        found: dict[int, tuple[str, Any]] = {}
+        for module, key in self._object_slots:
+            value = vars(module).get(key)
+            if value is not None and id(value) not in found and is_plain_object(value):
+                path = self.path(module, key)
+                found[id(value)] = (path, value)
+                for name, inner in vars(value).items():
+                    if is_plain_object(inner):
+                        found.setdefault(id(inner), (f"{path}.{name}", inner))
+        return list(found.values())
+
     def buffers(self) -> dict[str, Tensor]:
         return {self.path(module, key): buffer for module, key, buffer in self.buffer_slots() if buffer is not None}
 
@@ -106,7 +125,10 @@ class ModelIndex:
 
     def owner_of(self, tensor_name: str) -> str | None:
         """Return the name of the module that holds a parameter or buffer, if there is one."""
-        return None if self.root is None or tensor_name.startswith("<") else tensor_name.rpartition(".")[0]
+        if self.root is None or tensor_name.startswith("<"):
+            return None
+        objects = (path for path, _ in self.held_objects() if tensor_name.startswith(f"{path}."))
+        return next(objects, tensor_name).rpartition(".")[0]
 
     def data_parallel_wrappers(self) -> Iterator[DistributedDataParallel]:
         return (module for module in self.modules if isinstance(module, DistributedDataParallel))

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any
@@ -37,23 +38,31 @@ def _decode(data: bytes) -> str:
 
 
 def _flat_mapping(text: str) -> dict[str, Any]:
+    """Parse a mapping of plain values, in which only ``repair`` may be a list."""
     # Events come one by one, so deep nesting and aliases are refused before anything is built.
-    scalars: list[yaml.ScalarEvent] = []
-    mappings = 0
+    scalars: list[str] = []
+    mappings, is_in_list = 0, False
     for event in yaml.parse(text, yaml.SafeLoader):
-        mappings += isinstance(event, yaml.MappingStartEvent)
+        is_repair_list = isinstance(event, yaml.SequenceStartEvent) and len(scalars) % 2 and scalars[-1] == "repair"
+        if isinstance(event, yaml.MappingStartEvent):
+            mappings += 1
         is_bare = isinstance(event, yaml.ScalarEvent) and not mappings and event.value != ""
-        if mappings > 1 or is_bare or isinstance(event, yaml.SequenceStartEvent | yaml.AliasEvent):
+        is_nested = isinstance(event, yaml.SequenceStartEvent | yaml.AliasEvent) and not is_repair_list
+        if mappings > 1 or is_bare or is_nested:
             line = event.start_mark.line + 1 if event.start_mark else 1
             raise ValueError(f"It must be a flat mapping such as `action: skip`, and line {line} is not.")
-        if isinstance(event, yaml.ScalarEvent) and mappings:
-            scalars.append(event)
-    keys = [event.value for event in scalars[::2]]
-    if duplicate := next((key for position, key in enumerate(keys) if key in keys[:position]), None):
+        if is_repair_list or isinstance(event, yaml.SequenceEndEvent):
+            is_in_list = not is_in_list
+            scalars += [""] if is_in_list else []
+        elif isinstance(event, yaml.ScalarEvent) and is_in_list:
+            scalars[-1] += f"{event.value},"
+        elif isinstance(event, yaml.ScalarEvent) and mappings:
+            scalars.append(event.value)
+    keys = scalars[::2]
+    if duplicate := next((key for key, times in Counter(keys).items() if times > 1), None):
         raise ValueError(f"The key {duplicate!r:.80} appears twice.")
     loaded = yaml.safe_load(text) or {}
-    written = dict(zip(keys, (event.value for event in scalars[1::2]), strict=True))
-    return {key: _convert(key, written[key], loaded.get(key)) for key in keys}
+    return {key: _convert(key, written, loaded.get(key)) for key, written in zip(keys, scalars[1::2], strict=True)}
 
 
 def _convert(name: str, written: str, loaded: Any) -> Any:
@@ -65,6 +74,8 @@ def _convert(name: str, written: str, loaded: Any) -> Any:
         return written
     if word in _WORDS:
         return _WORDS[word]
+    if name == "repair":
+        return word.replace(",", " ").split()
     with suppress(ValueError):
         number = float(word)
         is_count = any(field.name == name and field.type is int for field in fields(Options))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -119,12 +120,15 @@ def generators_of(devices: Iterable[torch.device]) -> list[DeviceGenerator]:
     return [DeviceGenerator(device) for device in sorted(devices, key=str) if _backend(device) is not None]
 
 
-def generators_in(values: Iterable[object]) -> Iterator[Any]:
-    """Yield the random generators among these values, and those in small containers."""
+def generators_in(values: Iterable[object], depth: int = 0) -> Iterator[Any]:
+    """Yield the random generators among these values and in small containers, and ``depth`` objects further down."""
     for value in values:
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-        if len(items) <= _SMALL:
-            yield from filter(_is_generator, items)
+        for item in items if len(items) <= _SMALL else ():
+            if _is_generator(item):
+                yield item
+            elif depth and not isinstance(item, type | ModuleType):
+                yield from generators_in(getattr(item, "__dict__", {}).values(), depth - 1)
 
 
 def _is_generator(value: object) -> bool:

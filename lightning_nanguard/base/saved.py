@@ -26,6 +26,9 @@ class SavedAccumulators(Saved, Protocol):
     def restore_nonfinite(self, alone: bool) -> None:
         """Restore those that hold NaN now. Unless ``alone``, every rank must call this."""
 
+    def restore_unused_since(self, start: Any) -> None:
+        """Restore those that are finite here, and that nothing has used since ``start`` was restored."""
+
 
 def restore_all(parts: Iterable[Saved | None]) -> None:
     """Restore each part. A half-restored model is worse than either whole one, so Ctrl-C takes effect afterwards."""

@@ -128,3 +128,9 @@ def kind_of(value: float) -> Kind:
 def nonfinite(values: Tensor) -> Tensor:
     """Return a mask of the NaN and Inf elements."""
     return (values * 0).isnan()  # several times quicker than ~isfinite() on the CPU
+
+
+def first_index_of(flags: Tensor) -> tuple[int, ...]:
+    """Return the index of the first true element."""
+    first = flags.reshape(-1).to(torch.uint8).argmax().cpu()
+    return tuple(int(index) for index in torch.unravel_index(first, flags.shape)) if flags.dim() else ()

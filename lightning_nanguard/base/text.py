@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 WIDTH = 110
 COMMAND = "Replay"
 """The label of the line that holds a shell command. It comes last, on a line of its own."""
-_PROSE = ("Why", "Ignored", "Fix", "Unknown", "Run-up", "Action", "Next", "Bundle", "Note")
+_PROSE = ("Why", "Ignored", "Fix", "Unknown", "Run-up", "Action", "Next", "Repair", "Bundle", "Note")
 
 Line = tuple[str, str]
 """A label and its text. Stored incidents hold these as pairs."""

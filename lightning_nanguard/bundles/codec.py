@@ -6,7 +6,7 @@ Decoding imports nothing and calls no constructor. It looks classes up among mod
 import dataclasses
 import sys
 from collections import UserDict, namedtuple
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
@@ -32,7 +32,7 @@ def to_host(tensor: Tensor) -> Tensor:
 
 
 def encode(value: Any, path: str, left_out: list[str]) -> Any:
-    """Return plain values and tagged tuples. What can't be stored becomes ``None``, and ``left_out`` says why."""
+    """Return plain values and tagged tuples. What can't be stored is marked as lost, and ``left_out`` says why."""
     return _Encoder(left_out).encode(value, path)
 
 
@@ -65,7 +65,7 @@ class _Encoder:
 
     def leave_out(self, reason: str) -> Any:
         self.left_out.append(reason)
-        return None
+        return ("lost", reason)
 
 
 def _encode_object(value: Any, path: str, encoder: _Encoder) -> Any:
@@ -99,7 +99,15 @@ def _encode_object(value: Any, path: str, encoder: _Encoder) -> Any:
 class Decoder:
     """Turns what :func:`encode` returned back into a batch."""
 
-    def __init__(self, device: torch.device, keeps_cpu: bool = True, modules: Sequence[ModuleType] = ()) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        keeps_cpu: bool = True,
+        modules: Sequence[ModuleType] = (),
+        lost: Callable[[str], Any] = lambda reason: None,
+    ) -> None:
+        self.lost = lost
+        """Makes what stands in for a part that could not be stored."""
         self.device = device
         self.keeps_cpu = keeps_cpu
         """Whether tensors that were on the CPU stay there, as they did beside a model on an accelerator."""
@@ -114,6 +122,8 @@ class Decoder:
                 return (tensor if was_on_cpu and self.keeps_cpu else tensor.to(self.device)).requires_grad_(
                     requires_grad
                 )
+            case ("lost", reason):
+                return self.lost(reason)
             case ("bytes", digits):
                 return bytes.fromhex(digits)
             case ("complex", real, imaginary):
@@ -156,3 +166,8 @@ class Decoder:
             if isinstance(found, type):
                 return found
         return None
+
+
+def is_lost(encoded: Any) -> bool:
+    """Say whether a whole value could not be stored."""
+    return isinstance(encoded, tuple) and encoded[0] == "lost"

@@ -1,7 +1,8 @@
 """A failure in one file: packing a scene into plain values, and unpacking it onto a model."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import ModuleType
@@ -18,7 +19,8 @@ from lightning_nanguard.base.host import Position, Step
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.base.version import __version__
-from lightning_nanguard.bundles.codec import Decoder, encode, to_host
+from lightning_nanguard.bundles.codec import Decoder, encode, is_lost, to_host
+from lightning_nanguard.bundles.losses import lost_arguments, unsaved_arguments
 from lightning_nanguard.checks.window import MicroBatch, UsualInput
 from lightning_nanguard.incident import Incident, incident_from_dict, require_version
 from lightning_nanguard.reporting.wording import why_not_kept
@@ -26,9 +28,10 @@ from lightning_nanguard.rerun.sandbox import model_preserved
 from lightning_nanguard.rerun.scene import Scene
 
 FORMAT = "lightning-nanguard bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEYS = {"incident", "libraries", "device", "step", "window", "ends_window", "weights", "buffers", "attributes"}
 _KEYS |= {"training", "frozen", "optimized", "usual_inputs", "good_batch", "has_trained", "hparams"}
+_KEYS |= {"objects", "usual_infinities", "lost_arguments", "unsaved_arguments", "lost_in_batch"}
 _SCALARS = (int, float, bool, str, type(None))
 
 Attributes = Sequence[tuple[nn.Module, Mapping[str, Any]]]
@@ -39,7 +42,12 @@ class BundleError(ValueError):
 
 
 def pack(
-    scene: Scene, incident: Incident, buffers: Mapping[str, Tensor], attributes: Mapping[str, Any], left_out: list[str]
+    scene: Scene,
+    incident: Incident,
+    buffers: Mapping[str, Tensor],
+    attributes: Mapping[str, Any],
+    objects: Mapping[str, Any],
+    left_out: list[str],
 ) -> dict[str, Any]:
     """Return a scene as plain values and tensors. ``left_out`` gets a line for each part that can't be stored."""
     model, guilty = scene.model, scene.window[scene.index]
@@ -55,8 +63,9 @@ def pack(
         for micro in scene.window[: scene.index + 1]
         if not micro.missing and _code_of(micro) is _code_of(guilty)  # a replay gets one loss function
     ]
-    if window[-1]["batch"] is None and left_out:
-        raise BundleError(left_out[-1])
+    if is_lost(window[-1]["batch"]):
+        raise BundleError(window[-1]["batch"][1])
+    lost_in_batch = bool(left_out)
     hparams = hyperparameters_of(model.user_module)
     return {
         "format": FORMAT,
@@ -70,6 +79,11 @@ def pack(
         "weights": None if model.is_sharded else {name: to_host(tensor) for name, tensor in model.parameters.items()},
         "buffers": {name: to_host(tensor) for name, tensor in buffers.items()},
         "attributes": {name: encode(value, name, []) for name, value in attributes.items()},
+        "objects": {name: encode(value, name, []) for name, value in objects.items()},
+        "usual_infinities": sorted(scene.usual_infinities),
+        "lost_in_batch": lost_in_batch,
+        "lost_arguments": lost_arguments(model.user_module),
+        "unsaved_arguments": unsaved_arguments(model.user_module),
         "training": {model.module_names[id(module)]: module.training for module in model.modules},
         "frozen": [name for name, parameter in model.parameters.items() if not parameter.requires_grad],
         "optimized": [model.name_of(parameter) for parameter in scene.parameters],
@@ -112,8 +126,11 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     with file:
         if file.read(2) != b"PK":  # torch's older format is a bare pickle
             raise BundleError(f"{path} is not a bundle.")
-        file.seek(0)
         try:
+            # torch.load ignores the checksums, and a zeroed block would pass for a batch without its NaN.
+            if zipfile.ZipFile(file).testzip() is not None:
+                raise zipfile.BadZipFile
+            file.seek(0)
             bundle = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:
             is_foreign = type(error).__name__ == "UnpicklingError"
@@ -122,6 +139,8 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise BundleError(f"{path} is not a bundle.")
     try:
         require_version(bundle, FORMAT_VERSION, "bundle")
+        if bundle["version"] == 1:
+            bundle = _from_version_1(bundle)
         if missing := _KEYS - bundle.keys():
             raise ValueError(f"the bundle is damaged and lacks {', '.join(sorted(missing))}")
         bundle["incident"] = replace(incident_from_dict(bundle["incident"]), bundle=path)
@@ -130,11 +149,23 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     return bundle
 
 
+def _from_version_1(bundle: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what version 2 added. Version 1 did not record what it had left out."""
+    added = {"objects": {}, "usual_infinities": list(bundle.get("buffers", ())), "lost_in_batch": False}
+    return bundle | added | {"lost_arguments": [], "unsaved_arguments": {}}
+
+
 @contextmanager
-def unpacked(bundle: dict[str, Any], model: ModelIndex, step: Step, modules: Sequence[ModuleType]) -> Iterator[Scene]:
+def unpacked(
+    bundle: dict[str, Any],
+    model: ModelIndex,
+    step: Step,
+    modules: Sequence[ModuleType],
+    lost: Callable[[str], Any] = lambda reason: None,
+) -> Iterator[Scene]:
     """Lend the bundle's weights and buffers to a model, and give it its own back afterwards."""
     _require_match(bundle["weights"], model)
-    decode = Decoder(model.device, bundle["device"] != "cpu", modules)
+    decode = Decoder(model.device, bundle["device"] != "cpu", modules, lost)
     with ExitStack() as stack:
         stack.enter_context(model_preserved(model))
         frozen = set(bundle["frozen"])
@@ -151,6 +182,11 @@ def unpacked(bundle: dict[str, Any], model: ModelIndex, step: Step, modules: Seq
             owner, _, key = name.rpartition(".")
             if owner in owners and not key.startswith("_"):
                 vars(owners[owner])[key] = decode(value)
+        holders = dict(model.held_objects())
+        for name, value in bundle["objects"].items():
+            owner, _, key = name.rpartition(".")
+            if owner in holders and not is_lost(value):
+                vars(holders[owner])[key] = decode(value)
         for module in model.modules:
             module.training = bundle["training"].get(model.module_names[id(module)], module.training)
 
@@ -165,6 +201,7 @@ def unpacked(bundle: dict[str, Any], model: ModelIndex, step: Step, modules: Seq
             outsiders=_outsiders(bundle, model),
             usual_inputs={UsualInput(*usual) for usual in bundle["usual_inputs"]},
             good=None if good is None else replace(window[-1], kept=BatchCopy(good, {})),
+            usual_infinities=bundle["usual_infinities"],
             has_trained=bundle["has_trained"],
         )
 

@@ -62,11 +62,11 @@ def _reference(definition: Any, name: str | None = None) -> str | None:
     return f"{os.path.abspath(file)}:{name}"
 
 
-def build_model(reference: str, bundle: dict[str, Any]) -> Any:
-    """Return the model that a reference names. A class is built with the bundle's hyperparameters."""
+def build_model(reference: str, bundle: dict[str, Any]) -> tuple[Any, bool]:
+    """Return the model that a reference names, and whether that is a class, built with the saved hyperparameters."""
     target = _resolve(reference)
     if isinstance(target, nn.Module) or not callable(target):
-        return target
+        return target, False
     decode = Decoder(torch.device("cpu"))
     hparams = {name: decode(value) for name, value in bundle["hparams"].items()} if isinstance(target, type) else {}
     signature = inspect.signature(target)
@@ -78,7 +78,7 @@ def build_model(reference: str, bundle: dict[str, Any]) -> Any:
         raise ValueError(f"Can't build {reference}: {error}. Name a function that returns the model.") from error
     model = target(**hparams)
     is_here = bundle["device"] != "cpu" and getattr(getattr(torch, bundle["device"], None), "is_available", bool)()
-    return model.to(bundle["device"]) if is_here and isinstance(model, nn.Module) else model
+    return model.to(bundle["device"]) if is_here and isinstance(model, nn.Module) else model, isinstance(target, type)
 
 
 def build_loss(reference: str, model: Any, bundle: dict[str, Any]) -> Callable[[Any], Any]:

@@ -1,14 +1,18 @@
 """Saving one bundle for each distinct culprit of a run."""
 
+from numbers import Number
 from typing import Any
 
+from lightning_nanguard.base import batches
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.bundles.format import pack, plain_attributes
 from lightning_nanguard.bundles.references import global_name_of, replay_command
 from lightning_nanguard.incident import Incident, cause_of
 from lightning_nanguard.reporting.cases import SavedBundle
 from lightning_nanguard.reporting.files import Folder
+from lightning_nanguard.rerun.sandbox import model_preserved
 from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.state.objects import object_state
 from lightning_nanguard.state.savepoint import SavedAttributes, Savepoint
 
 
@@ -19,6 +23,7 @@ class BundleSaver:
         self.folder = folder
         self._saved: set[tuple[Any, ...]] = set()
         self._initial_attributes = plain_attributes(model, SavedAttributes(model.custom_modules).values)
+        self._initial_objects = {name: value for name, value in object_state(model) if isinstance(value, Number)}
 
     def save(self, report: Incident, scene: Scene, savepoint: Savepoint) -> SavedBundle:
         """Save a step with its report, if its culprit is new. Every rank gets the same answer."""
@@ -42,7 +47,14 @@ class BundleSaver:
             if value is not self._initial_attributes.get(name)
         }
         left_out: list[str] = []
-        contents = pack(scene, report, savepoint.buffers.values(), attributes, left_out)
+        with model_preserved(model):
+            scene.rewind()
+            objects = {
+                name: batches.clone_leaf(value)
+                for name, value in object_state(model)
+                if not (isinstance(value, Number) and value is self._initial_objects.get(name))
+            }
+        contents = pack(scene, report, savepoint.buffers.values(), attributes, objects, left_out)
         loss_fn = scene.step.function if contents["step"]["kind"] == "loop" else None
         contents["step"]["model_global"] = loss_fn and global_name_of(model.user_module, loss_fn)
         stem = f"step-{report.global_step}" + (f"-rank-{ranks.rank}" if ranks.size > 1 else "")

@@ -35,11 +35,17 @@ class Recorder:
         # Two, since in manual optimization the guilty batch may have been good for an earlier optimizer.
         self._good: deque[MicroBatch] = deque(maxlen=2)
 
-    def add_batch(self, window: Window, batch: Any, step: Step | None) -> MicroBatch:
+    def add_batch(self, window: Window, batch: Any, step: Step | None, again: MicroBatch | None) -> MicroBatch:
+        """Add a batch to a window. One that runs ``again`` gets the position and the random state of its first run."""
         model = self.host.model
-        rng = RandomState.capture(model.device, model.generators, self._generators)
-        micro = MicroBatch.capture(batch, self.host.position, rng, self._copier)
-        micro.step = step
+        if again is None:
+            rng = RandomState.capture(model.device, model.generators, self._generators)
+            position, draw = self.host.position, self.host.current_draw()
+        else:
+            rng, position, draw = again.rng, again.position, again.draw
+            rng.restore()
+        micro = MicroBatch.capture(batch, position, rng, self._copier)
+        micro.step, micro.draw = step, draw
         if isinstance(micro.kept, BatchCopy) and micro.kept.refused:
             self.on_limit(micro.kept.refused)
         if make_room(micro.size, [*self._good, *window]):

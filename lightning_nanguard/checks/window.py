@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from lightning_nanguard.base.batch_copies import MAX_BYTES, BatchCopier, BatchCopy
+from lightning_nanguard.base.draws import Draw
 from lightning_nanguard.base.host import Position, Step
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.base.tensors import can_be_nonfinite
@@ -38,6 +39,7 @@ class MicroBatch:
     """The batch from before the step, which may edit the original in place."""
     step: Step | None = None
     """Its own, where that may differ from batch to batch."""
+    draw: Draw | None = None
     input_paths: list[str] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)
     input_norms: Norms | None = None

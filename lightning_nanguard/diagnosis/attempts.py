@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from lightning_nanguard._compat.frames import is_plumbing
-from lightning_nanguard._compat.torch import without_dispatch_modes
+from lightning_nanguard._compat.torch import local_shard, without_dispatch_modes
 from lightning_nanguard.base.batch_copies import copy_for_replay
-from lightning_nanguard.base.host import Backward
+from lightning_nanguard.base.host import Backward, BadOutput
 from lightning_nanguard.base.saved import signals_held
 from lightning_nanguard.base.tensors import nonfinite_kind
 from lightning_nanguard.checks.failure import LargestGradient
@@ -64,11 +64,15 @@ class Attempt:
     fill: float = 0.0
     has_allocated: bool = False
     has_loss: bool = False
+    loss: float = 0.0
+    uses_half: bool = False
+    """Whether any op gave float16 or bfloat16."""
     has_gradients: bool = False
     gradients_are_zero: bool = False
     error: Exception | None = None
     error_site: tuple[Any, ...] | None = None
     """The error's type, file and line."""
+    error_module: str | None = None
     suspects: list[Origin] = field(default_factory=list)
     """The faults that a step had made when it raised, the likeliest cause first."""
     ops: int = 0
@@ -85,7 +89,7 @@ class Attempt:
 
 def attempt(scene: Scene, variation: Variation) -> Attempt:
     """Replay once. Every rank must call this equally often; an error on one of them ends it safely on all."""
-    result, lockstep = Attempt(fill=variation.fill), Lockstep(scene.ranks)
+    result, lockstep = Attempt(fill=variation.fill), Lockstep(scene.ranks, scene.is_alone)
     try:
         with signals_held() as interruptible:
             _Replay(scene, variation, lockstep, result, interruptible).run()
@@ -95,6 +99,9 @@ def attempt(scene: Scene, variation: Variation) -> Attempt:
             result.error_site = ()
     except Exception as error:
         result.error, result.error_site = error, _site_of(error)
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+        names = [scene.model.module_names[id(owner)] for owner in owners if id(owner) in scene.model.module_names]
+        result.error_module = names[-1] if names else None
         traceback.clear_frames(error.__traceback__)  # they hold the activations
     lockstep.finish()
     return result
@@ -157,6 +164,8 @@ class _Replay:
             except Exception:
                 self._note_suspects()
                 raise
+            finally:
+                self.result.uses_half = mode.uses_half
             self._judge(mode, buffers)
 
     def _mode(self) -> ReplayMode:
@@ -176,8 +185,13 @@ class _Replay:
         with mode, self.interruptible():
             (micro.step or self.scene.step)(batch, micro.position.batch_idx, backward, micro is self.scene.window[-1])
 
-    def _backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, loss: Tensor | BadOutput, *args: Any, **kwargs: Any) -> None:
+        if isinstance(loss, BadOutput):
+            with without_dispatch_modes():
+                self._blame("loss", Reach("output", loss.name), [loss.tensor])
+            raise _LossIsBad
         with without_dispatch_modes():
+            self.result.loss += float(local_shard(loss.detach()).float().mean())
             if self.result.check is None and nonfinite_kind(loss):
                 self._blame("loss", Reach("loss"), [loss])
                 if not self.variation.runs_to_end:

@@ -1,7 +1,7 @@
 """What a diagnosis found, as records that ranks can exchange."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanguard.base.model import ModelIndex
-from lightning_nanguard.base.tensors import Kind, comparable, describe, nonfinite
+from lightning_nanguard.base.tensors import Kind, comparable, describe, first_index_of, nonfinite
 from lightning_nanguard.checks.failure import LargestGradient, Poison
 from lightning_nanguard.checks.window import NotKept
 from lightning_nanguard.diagnosis.tracing.origins import Origin
@@ -20,9 +20,9 @@ from lightning_nanguard.incident import Phase
 class Reach(NamedTuple):
     """What a non-finite value got to in the end."""
 
-    what: Literal["loss", "gradients", "buffer", "error"]
+    what: Literal["loss", "gradients", "buffer", "error", "output"]
     name: str = ""
-    """Of the buffer, or of the error's type."""
+    """Of the buffer, the output, or the error's type."""
     bad: int = 0
     total: int = 0
 
@@ -40,7 +40,7 @@ class TracedFinding:
         root = self.origin.root
         if root.site is not None:
             return root.site.phase
-        return "parameter" if root.source == "parameter" else "buffer"
+        return "parameter" if root.source == "parameter" else "buffer"  # or a plain attribute
 
     @property
     def key(self) -> Any:
@@ -58,6 +58,9 @@ class InputFinding:
     total: int = 0
     description: str = ""
     is_half: bool = False
+    first_index: tuple[int, ...] = ()
+    columns: tuple[int, ...] = ()
+    """For a table, the positions along its last dimension that hold a bad value."""
     phase: Phase = "input"
 
     @property
@@ -69,7 +72,11 @@ class InputFinding:
         if tensor is None:
             return cls(path, kind)
         bad = nonfinite(comparable(tensor.detach()))
-        return cls(path, kind, int(bad.sum()), bad.numel(), describe(tensor), tensor.dtype == torch.float16)
+        finding = cls(path, kind, int(bad.sum()), bad.numel(), describe(tensor), tensor.dtype == torch.float16)
+        if bad.shape != tensor.shape or not finding.bad:  # complex or sparse
+            return finding
+        columns = tuple(i for i, flag in enumerate(bad.any(0).tolist()) if flag) if bad.dim() == 2 else ()
+        return replace(finding, first_index=first_index_of(bad), columns=columns)
 
 
 @dataclass(frozen=True)
@@ -102,13 +109,27 @@ class StateFinding:
         return self.poison.tensor
 
 
-Finding = TracedFinding | InputFinding | NormFinding | StateFinding
+@dataclass(frozen=True)
+class UpdateFinding:
+    """The op inside an optimizer that made poison from finite gradients."""
+
+    origin: Origin
+    poison: Poison
+    phase: Phase = "optimizer"
+
+    @property
+    def key(self) -> Any:
+        return self.origin.root.key
+
+
+Finding = UpdateFinding | TracedFinding | InputFinding | NormFinding | StateFinding
 
 
 class RowBasis(Enum):
     """How the guilty rows are known, or why there are none."""
 
-    UNKNOWN = auto()
+    NOT_SEARCHED = auto()
+    KNOWN_BAD = auto()
     IN_INPUT = auto()
     CONFIRMED = auto()
     TOGETHER = auto()
@@ -117,14 +138,43 @@ class RowBasis(Enum):
     EVERY_ROW = auto()
     HEALTHY_ROWS_TOO = auto()
     DEPENDS_ON_DRAW = auto()
+    SHARED_INPUT = auto()
+    USUAL_INPUT = auto()
+    ONE_ROW = auto()
+    NO_LAYOUT = auto()
+    NO_HEALTHY_ROWS = auto()
+    NOT_REBUILT = auto()
+    PROBE_RAISED = auto()
+    TOO_MANY_PROBES = auto()
+
+
+class Sample(NamedTuple):
+    """What leads from a row to a record in the user's data."""
+
+    key: int | str | None = None
+    """Its index in the loader's dataset. One that is no integer is given as its ``repr``."""
+    key_under_subsets: int | str | None = None
+    position: int | None = None
+    """Its place among the batch's samples, in the order in which the loader drew them."""
+    place_in_stream: int | None = None
+    labels: tuple[tuple[str, str], ...] = ()
+    """The path and value of each id or text that the batch carries for it."""
 
 
 @dataclass(frozen=True)
 class Rows:
     """The rows of a batch that set a failure off."""
 
-    basis: RowBasis = RowBasis.UNKNOWN
+    basis: RowBasis = RowBasis.NOT_SEARCHED
     rows: tuple[int, ...] | None = None
+    samples: tuple[Sample, ...] = ()
+    """One for each row."""
+
+    @property
+    def indices(self) -> tuple[int, ...] | None:
+        """The samples' indices, if every one of them is known."""
+        indices = tuple(sample.key for sample in self.samples if isinstance(sample.key, int))
+        return indices if indices and len(indices) == len(self.samples) else None
 
 
 class Unknown(Enum):
@@ -132,11 +182,13 @@ class Unknown(Enum):
 
     NOT_ASKED = auto()
     SHARDED = auto()
+    ALONE = auto()
     REPEAT = auto()
     NOT_REPRODUCED = auto()
     ONLY_COMPILED = auto()
     REPLAY_RAISED = auto()
     NOT_TRACED = auto()
+    UNSEEN_WRITE = auto()
     FAILED = auto()
     ALREADY_APPLIED = auto()
     LET_THROUGH = auto()
@@ -151,6 +203,8 @@ class Diagnosis:
     rank: int = 0
     rows: Rows = field(default_factory=Rows)
     reproduced: bool | None = None
+    uses_half: bool = False
+    """Whether the replay computed in float16 or bfloat16."""
     unknown: Unknown | None = None
     error: str = ""
     """What a replay raised."""

@@ -71,6 +71,12 @@ HINTS = (
         "This memory is read before all of it is written, and may hold anything. Allocate it with torch.zeros.",
     ),
     Hint(
+        "raw_kernel",
+        lambda b: b.origin.source == "kernel",
+        "A kernel outside torch's own ops, such as one from Triton or a C++ extension, made this value. Run its plain "
+        "PyTorch version on the same step to see which op inside it fails.",
+    ),
+    Hint(
         "nan_filled_in",
         lambda b: b.origin.source == "constant" and b.op in ("scalar_tensor", "masked_fill", "fill", "full"),
         "This call fills in NaN. If that is your placeholder, use a finite one. If not, it marks an argument outside "
@@ -244,6 +250,8 @@ STATE_HINTS = {
     "above 65504. Scale the feature in the dataset, or use mixed precision.",
     "initial": "It was non-finite before any update. Initialise it, which torch.empty does not, or load a sound "
     "checkpoint.",
+    "attribute": "It held this value before the step began. Look at the code that computes it, where a division by 0 "
+    "or the log of 0 is the usual cause.",
     "grad_norm": "The squares of this gradient overflow, so clipping would zero every gradient and Adam's second "
     "moment would become Inf. Normalise or clamp the inputs of this layer.",
     "learning_rate": "The schedule gave a non-finite rate, often by dividing by a phase of 0 steps. Make every phase "

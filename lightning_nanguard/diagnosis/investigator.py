@@ -12,23 +12,35 @@ from lightning_nanguard.base.tensors import Kind
 from lightning_nanguard.checks.failure import BadInput, Failure
 from lightning_nanguard.checks.window import NotKept
 from lightning_nanguard.diagnosis.attempts import Attempt, Variation, attempt, reproduce
-from lightning_nanguard.diagnosis.findings import Diagnosis, InputFinding, NormFinding, Rows, TracedFinding, Unknown
-from lightning_nanguard.diagnosis.rows import RowSearch, rows_of_input
+from lightning_nanguard.diagnosis.findings import (
+    Diagnosis,
+    InputFinding,
+    NormFinding,
+    RowBasis,
+    Rows,
+    TracedFinding,
+    Unknown,
+)
+from lightning_nanguard.diagnosis.offenders import Offenders, Searches
+from lightning_nanguard.diagnosis.rows.finder import RowFinder
 from lightning_nanguard.rerun.scene import Scene
 
 ALWAYS_REPLAYED = 3
-"""Repeats of a symptom after these are replayed at the 4th, 8th, 16th and so on, without rows."""
+"""Repeats of a symptom after these are replayed at the 4th, 8th, 16th and so on, and for new samples."""
 T = TypeVar("T")
 
 
 class Investigator:
     """Diagnoses a run's bad steps. ``on_error(task, error)`` hears of any part of that which fails."""
 
-    def __init__(self, why_no_replay: Unknown | None, on_error: Callable[[str, Exception], None]) -> None:
+    def __init__(
+        self, why_no_replay: Unknown | None, on_error: Callable[[str, Exception], None], searches: Searches = "some"
+    ) -> None:
         self.why_no_replay, self.on_error = why_no_replay, on_error
         self.may_replay = why_no_replay is None
         self._symptoms: Counter[tuple[Any, ...]] = Counter()
         self._known: set[Any] = set()
+        self.offenders = Offenders(searches)
 
     def fault_at_scale_one(self, scene: Scene, failure: Failure, scale: float) -> Failure | None:
         """Tell a fault from a GradScaler's calibration, for which this returns ``None``."""
@@ -45,17 +57,13 @@ class Investigator:
         suspects = [found for found in failure.inputs if found.index == failure.index and found.is_suspect]
         # A first -inf may be a padding mask, and before the first good batch anything may be deliberate.
         certain = [found for found in suspects if found.kind != "-Inf" and scene.has_trained and not reproduced]
-        symptom = (failure.sign, hash(failure.parameters) if scene.ranks.size == 1 else 0)
         if not certain and self.may_replay:
-            self._symptoms[symptom] += 1
-            count = self._symptoms[symptom]
-            if reproduced or count <= ALWAYS_REPLAYED or count.bit_count() == 1:
-                diagnosis = self._replay(scene, reproduced or reproduce(scene), with_rows=count <= ALWAYS_REPLAYED)
-                if diagnosis.finding is not None and diagnosis.finding.key not in self._known:
-                    self._known.add(diagnosis.finding.key)
-                    self._symptoms[symptom] = 1
-                if diagnosis.reproduced is not None or not (suspects or failure.largest):
-                    return diagnosis
+            symptom = (failure.sign, hash(failure.parameters) if scene.ranks.size == 1 else 0)
+            diagnosis = self._from_replay_or_memory(scene, symptom, reproduced)
+            if diagnosis is not None and (diagnosis.finding or diagnosis.reproduced is not None):
+                return diagnosis
+            if diagnosis is not None and not (suspects or failure.largest):
+                return diagnosis
         named = [found for found in certain or suspects if scene.has_trained or found.kind == "NaN"]
         if named:
             return self.name_input(scene, named[0])
@@ -63,11 +71,32 @@ class Investigator:
             return Diagnosis(NormFinding(failure.largest), failure.largest.rank)
         return Diagnosis(unknown=self.why_no_replay or Unknown.REPEAT)
 
+    def _from_replay_or_memory(self, scene: Scene, symptom: Any, reproduced: Attempt | None) -> Diagnosis | None:
+        """Diagnose a step unless it is a repeat that is not worth the time."""
+        self._symptoms[symptom] += 1
+        count = self._symptoms[symptom]
+        is_early = count <= ALWAYS_REPLAYED
+        if not is_early and not reproduced:
+            own = self._safely(lambda: self.offenders.recall(scene, symptom))
+            if recalled := next(filter(None, scene.ranks.gather(own)), None):
+                return recalled
+        with_rows = is_early or (scene.ranks.any(self.offenders.wants_search(scene, symptom, count)))
+        if not (reproduced or with_rows or count.bit_count() == 1):
+            return None
+        diagnosis = self._replay(scene, reproduced or reproduce(scene), with_rows)
+        if with_rows:
+            self.offenders.note(diagnosis, symptom, is_own=diagnosis.rank == scene.ranks.rank, scene=scene)
+        if diagnosis.finding is not None and diagnosis.finding.key not in self._known:
+            self._known.add(diagnosis.finding.key)
+            self._symptoms[symptom] = 1
+        return diagnosis
+
     def name_input(self, scene: Scene, found: BadInput) -> Diagnosis:
         """Blame a non-finite input without a replay."""
         own = None
         if found.rank == scene.ranks.rank:
-            own = self._safely(lambda: _of_input(replace(scene, index=found.index), found.path, found.kind))
+            scene, asks_loader = replace(scene, index=found.index), self.why_no_replay is not Unknown.NOT_ASKED
+            own = self._safely(lambda: _of_input(scene, found.path, found.kind, asks_loader))
         return scene.ranks.gather(own)[found.rank] or Diagnosis(unknown=Unknown.FAILED)
 
     def _replay(self, scene: Scene, result: Attempt, with_rows: bool) -> Diagnosis:
@@ -75,7 +104,7 @@ class Investigator:
         if result.check is None and result.error is not None and not isinstance(result.error, NotKept):
             self.on_error("replay a bad step", result.error)
         by_rank = ranks.gather(self._safely(lambda: diagnosis_of(result, scene)) or Diagnosis(unknown=Unknown.FAILED))
-        diagnosis = min(by_rank, key=_precedence)
+        diagnosis = replace(min(by_rank, key=_precedence), uses_half=ranks.any(result.uses_half))
         if diagnosis.finding is None or not with_rows:
             return diagnosis
         searched = None
@@ -110,11 +139,11 @@ def diagnosis_of(result: Attempt, scene: Scene) -> Diagnosis:
     if result.origin is None or result.reach is None:
         return Diagnosis(reproduced=True, unknown=Unknown.NOT_TRACED)
     root = result.origin.root
+    if root.source == "unseen":
+        return Diagnosis(reproduced=True, unknown=Unknown.UNSEEN_WRITE)
     if root.source != "input" or root.tensor is None:
         return Diagnosis(TracedFinding(result.origin, result.reach, result.masks), rank, reproduced=True)
-    diagnosis = replace(_of_input(scene, root.tensor, root.kind), reproduced=True)
-    # Where good batches hold such values too, most of the rows with one are innocent.
-    return replace(diagnosis, rows=Rows()) if (root.tensor, root.kind == "NaN") in scene.usual_inputs else diagnosis
+    return replace(_of_input(scene, root.tensor, root.kind), reproduced=True)
 
 
 def with_rows_found(diagnosis: Diagnosis, scene: Scene, failure: Attempt) -> Diagnosis:
@@ -126,13 +155,16 @@ def with_rows_found(diagnosis: Diagnosis, scene: Scene, failure: Attempt) -> Dia
 
     if diagnosis.finding is None or diagnosis.finding.phase in ("parameter", "buffer"):
         return diagnosis
-    rows = RowSearch(scene.suspect.batch, scene.good and scene.good.batch, failure, probe).find()
+    rows = RowFinder(scene).search(failure, probe)
     return diagnosis if diagnosis.rows.rows and not rows.rows else replace(diagnosis, rows=rows)
 
 
-def _of_input(scene: Scene, path: str, kind: Kind) -> Diagnosis:
+def _of_input(scene: Scene, path: str, kind: Kind, asks_loader: bool = True) -> Diagnosis:
     tensor = batches.tensors_in(scene.suspect.batch).get(path)
-    rows = Rows() if tensor is None else rows_of_input(scene.suspect.batch, path, tensor)
+    if (path, kind == "NaN") in scene.usual_inputs:  # then most of the rows with such a value are innocent
+        rows = Rows(RowBasis.USUAL_INPUT)
+    else:
+        rows = Rows() if tensor is None else RowFinder(scene, asks_loader).holding(path, tensor)
     return Diagnosis(InputFinding.of(path, kind, tensor), scene.ranks.rank, rows)
 
 

@@ -1,4 +1,4 @@
-"""Questions that a replay answers for the policy: are the weights at fault, and did a bad batch add anything?"""
+"""Whether the weights are at fault, which is what a rollback needs to be of any use."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,15 +8,12 @@ from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.state.snapshot import Snapshot
 
 
-def are_weights_at_fault(scene: Scene, snapshots: Sequence[Snapshot], error: Exception | None) -> bool | None:
-    """Say whether a good batch fails now, or the bad one passes with a snapshot. ``None`` if replays can't tell.
-
-    ``error`` is what the bad step raised, if anything.
-    """
+def are_weights_at_fault(scene: Scene, snapshots: Sequence[Snapshot]) -> bool | None:
+    """Say whether a good batch fails now, or the bad one passes with a snapshot. ``None`` if replays can't tell."""
 
     def fails(scene: Scene, variation: Variation) -> bool | None:
         result = attempt(scene, variation)
-        has_failed = result.check is not None or (error is not None and type(result.error) is type(error))
+        has_failed = result.check is not None or type(result.error) is scene.raised
         failed, broken = scene.ranks.sum([float(has_failed), float(result.error is not None)])
         return True if failed else None if broken else False
 
@@ -32,10 +29,3 @@ def are_weights_at_fault(scene: Scene, snapshots: Sequence[Snapshot], error: Exc
             return True
         is_unsure |= bad_fails is None
     return None if is_unsure else False
-
-
-def adds_no_gradient(scene: Scene, is_own: bool) -> bool:
-    """Say whether the backward pass of the suspect batch gives exactly zeros, on each rank where it ``is_own``."""
-    result = attempt(scene, Variation(trace=False, runs_to_end=True))
-    is_shown = result.check == "loss" and result.has_loss and result.gradients_are_zero
-    return not scene.ranks.any(is_own and not is_shown)

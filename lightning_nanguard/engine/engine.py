@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from lightning_nanguard.base.host import ForcedStep, Host, Step
 from lightning_nanguard.checks.failure import Failure
 from lightning_nanguard.checks.recorder import Recorder
-from lightning_nanguard.checks.window import MicroBatch
+from lightning_nanguard.checks.window import MicroBatch, Window
+from lightning_nanguard.engine.keeper import Keeper
 from lightning_nanguard.engine.responder import Responder
 from lightning_nanguard.engine.update import Phase, Update
 from lightning_nanguard.incident import Incident
@@ -21,6 +22,7 @@ from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.options import Options, require_same
 from lightning_nanguard.reporting.reporter import Reporter
 from lightning_nanguard.state.metrics import SavedMetrics
+from lightning_nanguard.state.redo import Redo
 from lightning_nanguard.state.savepoint import Savepoint
 
 MAX_WINDOW = 1024
@@ -55,7 +57,8 @@ class Engine:
     """Guards one run.
 
     For each batch a host calls ``barrier(BATCH)``, ``begin_batch``, the ``record`` verbs and ``end_batch``. Around
-    each optimizer step it calls ``before_update`` and, whatever the verdict, ``after_update``.
+    each optimizer step it calls ``before_update`` and, whatever the verdict, ``after_update``. Between those, a
+    veto may turn into a ``retry``.
     """
 
     def __init__(
@@ -64,7 +67,9 @@ class Engine:
         require_same(host.ranks.gather(options))
         self._host, self._ledger, self._reporter = host, ledger, reporter
         self._recorder = Recorder(host, reporter.batch_limit)
-        self._responder = Responder(options, host, ledger, reporter, self._recorder, on_incident)
+        self._keeper = Keeper(options, host, ledger, reporter, self._recorder)
+        self._responder = Responder(options, host, ledger, reporter, self._recorder, self._keeper, on_incident)
+        self._logs_rate = "learning_rate" in options.repairs
         self._update: Update | None = None
         self._batch: MicroBatch | None = None
         """The one that is running."""
@@ -79,7 +84,8 @@ class Engine:
             return self._before_batch()
         if reason is Barrier.RELOAD:
             self._update = None
-            self._responder.forget_past()
+            self._keeper.forget()
+            self._responder.repairer.apply()
             return None
         upcoming, incident = None if reason is Barrier.END else self._host.upcoming, None
         # The last epoch's end counts as the run's, since averaging callbacks overwrite the weights after it.
@@ -91,15 +97,18 @@ class Engine:
             self._update.savepoint.metrics.pause(ends_epoch=reason is Barrier.EPOCH_END)
         return incident
 
-    def begin_batch(self, batch: Any, step: Step | None = None) -> None:
-        """Record a batch just before its forward pass. ``step`` is its own, where that differs from batch to batch."""
+    def begin_batch(self, batch: Any, step: Step | None = None, again: MicroBatch | None = None) -> None:
+        """Record a batch just before its forward pass.
+
+        ``step`` is its own, where that differs from batch to batch. A batch from ``retry`` is passed as ``again`` too.
+        """
         update = self._update = self._update or self._new_update()
         if update.phase is Phase.ALLOWED:  # the optimizer evaluates the same batch again
             update.enter(Phase.COLLECTING)
             update.window.pop()
-        elif not update.window:
-            update.savepoint.save_model()
-        self._batch = self._recorder.add_batch(update.window, batch, step)
+        elif not update.window and again is None:
+            update.savepoint.save_model(with_lists=self._responder.repairer.reruns_steps)
+        self._batch = self._recorder.add_batch(update.window, batch, step, again)
 
     def record_loss(self, loss: Tensor) -> None:
         """Record a loss just before its backward pass."""
@@ -116,7 +125,7 @@ class Engine:
         update = self._update
         if update is None or not update.window:
             return False
-        if self._responder.blames_nan(update, error):
+        if self._responder.blames_nan(update, error) or self._responder.gives_up_retry(update, error):
             self.record_loss(torch.tensor(math.nan, device="cpu"))
             if self._responder.survives_errors:
                 return True
@@ -142,13 +151,34 @@ class Engine:
         failure = self._find_failure(update, forced)
         if reading.losses:
             self._figures = {"nanguard/grad_norm": reading.grad_norm, "nanguard/loss": reading.loss}
-        update.case = None if failure is None else self._responder.assess_step(update, failure)
-        is_allowed = update.case is None or not update.case.drops_step
+            if self._logs_rate and optimizer is not None:
+                number = self._host.optimizers.index(optimizer)
+                self._figures["nanguard/lr"] = self._ledger.rate_factor.rate_in_force(number, optimizer)
+        update.case = self._responder.assess_step(update, failure) if failure or update.retry else None
+        is_allowed = update.case is None or (update.retry is None and not update.case.drops_step)
         update.enter(Phase.ALLOWED if is_allowed else Phase.VETOED)
         if is_allowed and update.case is not None:  # now, while the weights are those that the step saw
             self._restore_nonfinite_metrics()
             update.incident = self._responder.carry_out(update.case, update)
         return Verdict(is_allowed, reading.grad_norm, bool(reading.losses))
+
+    def retry(self) -> list[MicroBatch]:
+        """After a veto, return the batches that a repair wants run again, if any, and rewind to before them.
+
+        The host runs each through the same verbs, with ``end_batch`` between them, and asks for a new verdict.
+        """
+        update = self._update
+        if update is None or update.retry is None or update.retry.batches is None:
+            return []
+        retry, batches, update.retry.batches = update.retry, update.retry.batches, None
+        update.enter(Phase.COLLECTING)
+        update.window, update.error, self._batch_metrics = Window(), None, None
+        if retry.redo is None:
+            retry.redo = Redo(update.savepoint)
+        else:
+            retry.redo.rewind()
+        self._recorder.gradients.clear(update.optimizer)
+        return batches
 
     def after_update(self) -> Incident | None:
         """Finish the step: count it if it was allowed, and otherwise undo it, recover and report."""
@@ -192,11 +222,12 @@ class Engine:
         The ranks are not in step then, so nothing communicates. If the run ``goes_on``, the block's end undoes it.
         """
         savepoint = self._update.savepoint if self._update is not None and self._update.window else None
-        return self._responder.rescued(savepoint, goes_on)
+        return self._keeper.rescued(savepoint, goes_on) if self._responder.policy.drops_steps else nullcontext(True)
 
     def close(self) -> None:
-        """Free the snapshots, which must not wait for the garbage collector."""
-        self._responder.forget_past()
+        """Undo the repairs' patches, and free the snapshots, which must not wait for the garbage collector."""
+        self._keeper.forget()
+        self._ledger.float32.lift()
 
     def _new_update(self) -> Update:
         return Update(Savepoint(self._host, self._recorder.buffers))
@@ -208,7 +239,10 @@ class Engine:
             self._batch_metrics = SavedMetrics(self._host)
             return None
         self._update = None
-        incident = self._responder.before_first_batch()
+        incident = None
+        if self._keeper.needs_verifying():
+            incident = self._responder.verify(None, self._host.position)
+            self._keeper.keep_verified()
         self._update = self._new_update()
         self._batch_metrics = self._update.savepoint.metrics
         return incident
@@ -219,7 +253,7 @@ class Engine:
         update.is_good = False
         if failure is not None and failure.may_be_calibration:
             return self._responder.unless_calibration(update, failure)
-        failure = failure or self._responder.find_spike(update)
+        failure = failure or self._responder.find_jump(update)
         update.is_good = failure is None
         return failure
 
@@ -258,4 +292,4 @@ class Engine:
             metrics.restore_nonfinite(alone=True)
 
     def _scalars(self) -> dict[str, float]:
-        return {name: value for name, value in self._figures.items() if math.isfinite(value)} | self._ledger.scalars()
+        return {name: value for name, value in self._figures.items() if math.isfinite(value)} | self._reporter.counts()

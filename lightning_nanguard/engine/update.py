@@ -7,11 +7,15 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 
 from lightning_nanguard.checks.reading import Reading
-from lightning_nanguard.checks.window import Window
+from lightning_nanguard.checks.window import MicroBatch, Window
 from lightning_nanguard.diagnosis.attempts import Attempt
 from lightning_nanguard.incident import Incident
+from lightning_nanguard.recovery.remedies import Cut, Remedy
 from lightning_nanguard.reporting.cases import Case
+from lightning_nanguard.state.redo import Redo
 from lightning_nanguard.state.savepoint import Savepoint
+
+ROUNDS_PER_BATCH = 4
 
 
 class Phase(Enum):
@@ -33,7 +37,7 @@ _NEXT = {
     Phase.MEASURED: (Phase.ALLOWED, Phase.VETOED),
     # An optimizer such as LBFGS evaluates its closure again, and each evaluation is judged.
     Phase.ALLOWED: (Phase.APPLIED, Phase.COLLECTING, Phase.MEASURED, Phase.VETOED),
-    Phase.VETOED: (Phase.DROPPED,),
+    Phase.VETOED: (Phase.DROPPED, Phase.COLLECTING),  # the second is a repair's retry
 }
 
 
@@ -43,6 +47,34 @@ class StepError(NamedTuple):
     micro_batch: int
     error: Exception
     replay: Attempt
+
+
+@dataclass
+class Retry:
+    """A bad step that is being run again with a repair."""
+
+    case: Case
+    """Its first failure."""
+    batches_in_step: int
+    chosen_before: dict[str, bool]
+    """The modules that ran in float32 before."""
+    remedy: Remedy = field(default_factory=Remedy)
+    batches: list[MicroBatch] | None = None
+    """Those to run next."""
+    redo: Redo | None = None
+    rounds: int = 0
+    has_raised: bool = False
+
+    def may_go_on(self) -> bool:
+        """Count a round, and say whether it is allowed. Each can cure one fault of one batch on one rank."""
+        self.rounds += 1
+        return self.rounds <= ROUNDS_PER_BATCH * self.batches_in_step
+
+    def finish(self, is_repaired: bool) -> Case:
+        if self.redo is not None:
+            self.redo.finish(is_repaired)
+        self.case.remedy = self.remedy if is_repaired else None
+        return self.case
 
 
 @dataclass(slots=True)
@@ -59,6 +91,9 @@ class Update:
     is_good: bool = False
     """Whether no rank found anything non-finite, not even an overflow of the loss scale."""
     error: StepError | None = None
+    retry: Retry | None = None
+    cut: Cut | None = None
+    """The cut of the learning rate that its finite loss calls for."""
     case: Case | None = None
     """What is wrong with it, if anything."""
     incident: Incident | None = None

@@ -1,5 +1,6 @@
 """Lowering the learning rates after a rollback, under any scheduler."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,17 +15,37 @@ class RateFactor:
 
     def __init__(self) -> None:
         self.value = 1.0
+        self.caps: dict[int, float] = {}
+        """By the optimizer's number, the highest rate that any of its groups may have. The groups keep their ratios."""
         self._applied: dict[int, tuple[dict[str, Any], float, float]] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(RateFactor()) | state)  # a guard pickled by release 0.1.0 holds one without caps
+
+    @property
+    def is_active(self) -> bool:
+        return self.value != 1.0 or bool(self.caps)
+
+    def factor_for(self, number: int, optimizer: Optimizer) -> float:
+        """Return what one of the run's optimizers has its rates multiplied by. They must be lifted."""
+        highest = highest_rate(optimizer) * self.value
+        return self.value * self.caps[number] / highest if highest > self.caps.get(number, math.inf) else self.value
 
     def apply(self, optimizers: Sequence[Optimizer]) -> None:
         """Lower the rates until ``lift``."""
-        if self.value == 1.0:
+        if not self.is_active:
             return
         self.lift()
-        for group in groups_with_rate(optimizers):
-            base = float(group["lr"])
-            set_rate(group, base * self.value)
-            self._applied[id(group)] = (group, base, float(group["lr"]))
+        for number, optimizer in enumerate(optimizers):
+            factor = self.factor_for(number, optimizer)
+            for group in groups_with_rate([optimizer]):
+                base = float(group["lr"])
+                set_rate(group, base * factor)
+                self._applied[id(group)] = (group, base, float(group["lr"]))
+
+    def rate_in_force(self, number: int, optimizer: Optimizer) -> float:
+        """Return the highest rate that one of the run's optimizers makes its update with."""
+        return highest_rate(optimizer) * (1.0 if self._applied else self.factor_for(number, optimizer))
 
     def lift(self) -> None:
         """Give the optimizers their own rates back."""
@@ -43,3 +64,7 @@ class RateFactor:
         finally:
             if was_applied:
                 self.apply(optimizers)
+
+
+def highest_rate(optimizer: Optimizer) -> float:
+    return max((float(group["lr"]) for group in groups_with_rate([optimizer])), default=math.nan)

@@ -24,6 +24,10 @@ class Fault:
     was_applied: bool = False
     added_nothing: bool = False
     """A micro-batch's loss was bad, but its gradients were exactly 0."""
+    is_repaired: bool = False
+    """The step has run again with a repair, and was good."""
+    diverged_since: int | None = None
+    """The snapshot to return to, where the learning rate is to be cut."""
     has_succeeded: bool = True
     """Whether any step of the run has been good."""
     are_weights_at_fault: Callable[[], bool | None] = lambda: None
@@ -36,6 +40,7 @@ class Reason(Enum):
     ACTION = auto()
     ALREADY_APPLIED = auto()
     ADDED_NOTHING = auto()
+    DIVERGENCE = auto()
     POISON = auto()
     UNTRAINED_POISON = auto()
     PATIENCE = auto()
@@ -89,9 +94,12 @@ class Policy:
             return Plan("warned")
         if fault.was_applied and not fault.poisoned and action not in ("stop", "raise"):
             return Plan("warned", Reason.ALREADY_APPLIED)
-        if fault.added_nothing:
+        if fault.added_nothing or fault.is_repaired:
             self.on_good_step(fault.optimizer)
-            return Plan("warned", Reason.ADDED_NOTHING)
+            return Plan("repaired") if fault.is_repaired else Plan("warned", Reason.ADDED_NOTHING)
+        if fault.diverged_since is not None:  # cuts have a limit of their own
+            self.strikes.clear()
+            return Plan("rolled_back", Reason.DIVERGENCE, fault.diverged_since)
         if fault.step >= self.furthest_failure + self.options.snapshot_every:
             self.returned_to.clear()
         self.dropped_in_a_row[fault.optimizer] += 1

@@ -9,10 +9,11 @@ from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.checks.failure import Failure, Poison
 from lightning_nanguard.checks.trend import RunUp, Trend
 from lightning_nanguard.diagnosis.findings import Diagnosis
-from lightning_nanguard.incident import Incident
+from lightning_nanguard.incident import Incident, Stage
 from lightning_nanguard.options import Options
 from lightning_nanguard.recovery.policy import Fault, Plan
-from lightning_nanguard.reporting import wording
+from lightning_nanguard.recovery.remedies import Cut, Offer, Remedy
+from lightning_nanguard.reporting import repairs, wording
 from lightning_nanguard.reporting.culprits import culprit_of
 from lightning_nanguard.rerun.scene import Scene
 
@@ -33,6 +34,7 @@ class Case:
     """One bad step, poisoned state or error, as it goes through diagnosis, decision and recovery."""
 
     position: Position
+    stage: Stage = "train"
     failure: Failure | None = None
     poison: Poison | None = None
     error: Exception | None = None
@@ -45,6 +47,9 @@ class Case:
     fault: Fault | None = None
     plan: Plan | None = None
     """``None`` outside a run, where there is nothing to decide."""
+    remedy: Remedy | None = None
+    cut: Cut | None = None
+    offer: Offer | None = None
     bundle: SavedBundle = field(default_factory=SavedBundle)
     is_cured_by_skip: bool = False
     """Whether the poison came from the step itself, under an optimizer that moves weights before the check."""
@@ -56,7 +61,7 @@ class Case:
     @property
     def drops_step(self) -> bool:
         """Whether the case has an optimizer step that the guard keeps from being applied."""
-        is_let_through = self.plan is None or self.plan.outcome == "warned"
+        is_let_through = self.plan is None or self.plan.outcome in ("warned", "repaired")
         return self.failure is not None and not self.failure.was_applied and not is_let_through
 
     @property
@@ -81,6 +86,7 @@ def incident_of(case: Case, model: ModelIndex, options: Options | None = None, r
     assert noticed is not None and damaged is not None
     return Incident(
         **case.position._asdict(),
+        stage=case.stage,
         check=noticed.check,
         outcome="raised" if case.is_still_poisoned else case.plan.outcome if case.plan else "warned",
         restored_step=case.restored_step,
@@ -101,10 +107,16 @@ def _notes(case: Case, options: Options | None, ranks: int) -> Iterator[text.Lin
         yield "Ranks", f"noticed on {text.some_of(case.failure.ranks, 16)}"
     if case.trend is not None:
         yield "Run-up", wording.trend(case.trend)
-    if case.plan is not None and case.fault is not None and options is not None:
+    if case.remedy is not None:
+        yield from repairs.remedy_lines(case.remedy)
+    elif case.cut is not None:
+        yield "Action", repairs.cut_line(case.cut, case.lost_steps)
+    elif case.plan is not None and case.fault is not None and options is not None:
         yield "Action", wording.action(case.plan, case.fault, case.lost_steps, options)
         if advice := wording.STILL_POISONED if case.is_still_poisoned else wording.next_step(case.plan, case.fault):
             yield "Next", advice
+    if case.offer is not None:
+        yield "Repair", repairs.offer_line(case.offer)
     yield from (("Note", difference) for difference in case.differences)
     bundle = case.bundle
     if bundle.error:

@@ -14,7 +14,9 @@ from lightning_nanguard.diagnosis.findings import (
     Reach,
     RowBasis,
     Rows,
+    Sample,
     TracedFinding,
+    UpdateFinding,
 )
 from lightning_nanguard.diagnosis.hints import STATE_HINTS, hint_for
 from lightning_nanguard.diagnosis.tracing.operands import Operand
@@ -22,12 +24,26 @@ from lightning_nanguard.diagnosis.tracing.origins import Origin
 from lightning_nanguard.diagnosis.tracing.sites import Line, Site
 from lightning_nanguard.incident import Culprit
 
-_NOT_COMPUTED = {"uninitialized": "left uninitialised", "constant": "filled in as a constant"}
+_NOT_COMPUTED = {
+    "uninitialized": "left uninitialised",
+    "constant": "filled in as a constant",
+    "kernel": "written by a kernel outside torch's own ops",
+}
+_SHOWN_SAMPLES = 5
 _ROWS = {
     RowBasis.IN_INPUT: "{rows} of this batch",
     RowBasis.CONFIRMED: "{rows} of this batch, confirmed by replay",
     RowBasis.TOGETHER: "{rows} of this batch together, confirmed by replay",
     RowBasis.BY_DRAW: "{rows} of this batch, by the position of a random draw and not by the data",
+    RowBasis.KNOWN_BAD: "{rows} of this batch, which failed in the same way earlier; this step was not replayed",
+    RowBasis.SHARED_INPUT: "none found; the cause may lie in an input that all rows share",
+    RowBasis.USUAL_INPUT: "unknown; good batches hold such values too",
+    RowBasis.ONE_ROW: "the batch has only one",
+    RowBasis.NO_LAYOUT: "unknown; the batch's shapes don't show which parts belong to which sample",
+    RowBasis.NO_HEALTHY_ROWS: "unknown; there were no healthy rows to compare them with",
+    RowBasis.NOT_REBUILT: "unknown; the batch did not fail alike when it was built again from the dataset",
+    RowBasis.PROBE_RAISED: "unknown; the step raised an error when some rows were replaced",
+    RowBasis.TOO_MANY_PROBES: "unknown; too many rows take part for the search to end in time",
     RowBasis.NO_SINGLE_ROW: "no single row sets it off; it takes several, or the whole batch",
     RowBasis.EVERY_ROW: "every row fails, so the model is at fault and not the data",
     RowBasis.HEALTHY_ROWS_TOO: "none; healthy rows fail alike, so look at the model and at data from elsewhere",
@@ -42,11 +58,15 @@ def culprit_of(diagnosis: Diagnosis, model: ModelIndex) -> Culprit | None:
         return None
     if isinstance(finding, TracedFinding):
         fields, evidence = _traced(finding, model)
+    elif isinstance(finding, UpdateFinding):
+        poison = finding.poison
+        fields, evidence = _traced(TracedFinding(finding.origin, Reach("output", poison.tensor)), model)
+        fields |= {"module": model.owner_of(poison.owner or ""), "tensor": poison.tensor}
     elif isinstance(finding, InputFinding):
         was_cast = finding.is_half and finding.kind != "NaN"
         fields = {"tensor": finding.path, "hint": STATE_HINTS["input_cast" if was_cast else "input"]}
         why = f"{finding.bad} of its {finding.total} values are {finding.kind} ({finding.description})"
-        evidence = [("Why", why)] if finding.total else []
+        evidence = [("Why", why + _place_in_input(finding))] if finding.total else []
     elif isinstance(finding, NormFinding):
         name = finding.largest.parameter
         fields = {"module": model.owner_of(name), "tensor": name, "hint": STATE_HINTS["grad_norm"]}
@@ -56,7 +76,12 @@ def culprit_of(diagnosis: Diagnosis, model: ModelIndex) -> Culprit | None:
         fields, evidence = {"module": module, "tensor": finding.poison.tensor, "hint": STATE_HINTS[finding.cause]}, []
     rows = diagnosis.rows
     return Culprit(
-        phase=finding.phase, rank=diagnosis.rank, rows=rows.rows, evidence=(*evidence, *_rows(rows)), **fields
+        phase=finding.phase,
+        rank=diagnosis.rank,
+        rows=rows.rows,
+        samples=rows.indices,
+        evidence=(*evidence, *_rows(rows)),
+        **fields,
     )
 
 
@@ -65,8 +90,9 @@ def _traced(finding: TracedFinding, model: ModelIndex) -> tuple[dict[str, Any], 
     site = origin.site
     if site is None:
         why = f"it holds {origin.kind} at {list(origin.first_index)}, which reached {_reached(finding.reach)}"
-        module = model.owner_of(origin.tensor or "")
-        return {"module": module, "tensor": origin.tensor, "hint": STATE_HINTS["initial"]}, [("Why", why)]
+        is_computed = origin.source == "attribute" or (origin.source == "buffer" and origin.kind != "NaN")
+        hint = STATE_HINTS["attribute" if is_computed else "initial"]
+        return {"module": model.owner_of(origin.tensor or ""), "tensor": origin.tensor, "hint": hint}, [("Why", why)]
     line = site.lines[0] if site.lines else site.library
     fields = {
         "module": site.module,
@@ -78,9 +104,35 @@ def _traced(finding: TracedFinding, model: ModelIndex) -> tuple[dict[str, Any], 
     return fields, [*_places(site), ("Why", _why(origin)), ("Path", _path(finding)), *_ignored(finding)]
 
 
+def _place_in_input(finding: InputFinding) -> str:
+    if finding.columns:
+        return f", in {'column' if len(finding.columns) == 1 else 'columns'} {some_of(finding.columns, 8)}"
+    return f", first at {list(finding.first_index)}" if finding.first_index else ""
+
+
 def _rows(rows: Rows) -> Iterator[Evidence]:
     if rows.basis in _ROWS:
         yield "Rows", _ROWS[rows.basis].format(rows=some_of(rows.rows or (), 16))
+    named = [] if rows.basis is RowBasis.BY_DRAW else [name for name in map(_sample, rows.samples) if name]
+    for number, name in enumerate(named[:_SHOWN_SAMPLES]):
+        yield "" if number else "Sample" if len(named) == 1 else "Samples", name
+    if len(named) > _SHOWN_SAMPLES:
+        yield "", f"and {len(named) - _SHOWN_SAMPLES} more"
+
+
+def _sample(sample: Sample) -> str:
+    details = [
+        f"{path} is {value!r:.100}" if not value.isdecimal() else f"{path} is {value}" for path, value in sample.labels
+    ]
+    if sample.key != sample.key_under_subsets:
+        details.append(f"index {sample.key_under_subsets} of the dataset under the Subset")
+    if sample.key is not None:
+        place = f"dataset[{sample.key}]"
+    elif sample.place_in_stream is not None:
+        place = f"item {sample.place_in_stream} of this epoch's stream, counting from 0"
+    else:
+        return ", ".join(details)
+    return f"{place} ({', '.join(details)})" if details else place
 
 
 def _reached(reach: Reach) -> str:
@@ -88,6 +140,7 @@ def _reached(reach: Reach) -> str:
         "loss": "the loss",
         "gradients": f"{reach.bad} of {reach.total} gradients",
         "buffer": reach.name,
+        "output": reach.name,
         "error": f"code that raised {reach.name}",
     }[reach.what]
 
@@ -96,7 +149,7 @@ def _op_name(origin: Origin) -> str:
     site, op = origin.site, (origin.op or "").strip("_")
     if site is None or site.node is None:
         return "tensor" if op == "lift_fresh" else op
-    if site.is_custom_backward:
+    if site.is_custom_backward and origin.source != "kernel":
         return f"{op} in {site.node}"
     return site.op.strip("_") if site.node in ("CopySlices", "AsStridedBackward0") else site.node
 

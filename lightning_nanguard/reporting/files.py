@@ -20,6 +20,7 @@ from lightning_nanguard.base.tensors import size_in_bytes
 from lightning_nanguard.incident import Incident, incident_from_dict
 
 JOURNAL = "incidents.jsonl"
+EVALUATION_JOURNAL = "eval_incidents.jsonl"
 MAX_PART_BYTES = 32 * 1024
 BUNDLE_SUFFIX = ".bundle"
 MAX_BUNDLES = 10
@@ -32,8 +33,8 @@ FREE_SPACE_BYTES = 10**8
 class Folder:
     """Where a run's journal and bundles go. Nothing is created until there is something to write."""
 
-    def __init__(self, url: str | os.PathLike[str]) -> None:
-        self.url = os.fspath(url)
+    def __init__(self, url: str | os.PathLike[str], journal: str = JOURNAL) -> None:
+        self.url, self.journal = os.fspath(url), journal
         if "://" not in self.url:
             self.url = os.path.abspath(os.path.expanduser(self.url))
         self._part: int | None = None
@@ -48,19 +49,21 @@ class Folder:
         line = json.dumps(incident.to_dict(), allow_nan=False).encode() + b"\n"
         filesystem.makedirs(root, exist_ok=True)
         if isinstance(filesystem, LocalFileSystem):
-            with open(os.path.join(root, JOURNAL), "ab+") as file:
+            with open(os.path.join(root, self.journal), "ab+") as file:
                 file.seek(max(file.tell() - 1, 0))
                 file.write(_line_break_after(file.read(1)) + line)
             return
         # Object stores can't append, so the journal is written in parts that stay small enough to upload whole.
         if self._part is None:
-            self._part = max((_part_number(name) or 0 for name in self._sizes()), default=0)
-        path = posixpath.join(root, _part_name(self._part))
+            self._part = max((_part_number(name, self.journal) or 0 for name in self._sizes()), default=0)
+        path = posixpath.join(root, _part_name(self._part, self.journal))
         filesystem.invalidate_cache(root)
         earlier = filesystem.cat_file(path) if filesystem.exists(path) else b""
         if len(earlier) >= MAX_PART_BYTES:
             self._part, earlier = self._part + 1, b""
-        filesystem.pipe_file(posixpath.join(root, _part_name(self._part)), earlier + _line_break_after(earlier) + line)
+        filesystem.pipe_file(
+            posixpath.join(root, _part_name(self._part, self.journal)), earlier + _line_break_after(earlier) + line
+        )
 
     def _sizes(self) -> dict[str, int]:
         """Return the size of each file by name. An object store has no folder until there is a file in it."""
@@ -100,12 +103,12 @@ def _line_break_after(earlier: bytes) -> bytes:
     return b"" if earlier[-1:] in (b"", b"\n") else b"\n"
 
 
-def _part_name(number: int) -> str:
-    return JOURNAL.replace(".", f".{number}.") if number else JOURNAL
+def _part_name(number: int, journal: str) -> str:
+    return journal.replace(".", f".{number}.") if number else journal
 
 
-def _part_number(path: str) -> int | None:
-    match = re.fullmatch(r"incidents(?:\.(\d+))?\.jsonl", posixpath.basename(path))
+def _part_number(path: str, journal: str = JOURNAL) -> int | None:
+    match = re.fullmatch(journal.replace(".", r"(?:\.(\d+))?\."), posixpath.basename(path))
     return match and int(match[1] or 0)
 
 

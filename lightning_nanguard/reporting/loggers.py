@@ -56,7 +56,7 @@ class SummaryWriterSink(Sink):
             charts = {
                 "Loss": ["Multiline", ["nanguard/loss"]],
                 "Gradient norm": ["Multiline", ["nanguard/grad_norm"]],
-                "Dropped steps": ["Multiline", ["nanguard/(dropped_steps|skipped_steps|rollbacks)"]],
+                "Dropped steps": ["Multiline", ["nanguard/(dropped_steps|skipped_steps|rollbacks|repaired_steps)"]],
             }
             self.writer.add_custom_scalars({"NaNGuard": charts})
         for name, value in values.items():

@@ -1,6 +1,7 @@
 """Telling people what happened, without flooding them and without ever failing."""
 
 import logging
+import textwrap
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from lightning_nanguard.base.batches import MAX_DEPTH, MAX_OBJECTS
-from lightning_nanguard.base.text import count
+from lightning_nanguard.base.text import WIDTH, count
 from lightning_nanguard.checks.trend import RunUp
 from lightning_nanguard.checks.window import NotKept
 from lightning_nanguard.incident import Incident, cause_of
@@ -37,7 +38,8 @@ class Reporter:
         self._causes: Counter[tuple[Any, ...]] = Counter()
         self._explained: set[str] = set()
         self._recent: deque[tuple[int, int]] = deque(maxlen=DROPS_FOR_A_SHARE)
-        self._has_news = False
+        self._repairs: deque[tuple[int, int]] = deque(maxlen=DROPS_FOR_A_SHARE)
+        self.logs_repairs = self._has_news = False
         self._steps_before, self._dropped_before = ledger.steps, ledger.dropped_steps
 
     def warn(self, topic: str, message: str) -> None:
@@ -72,6 +74,21 @@ class Reporter:
                 sink.recover()
                 raise
 
+    def counts(self) -> dict[str, float]:
+        """Return the running totals that are logged."""
+        repaired = {"nanguard/repaired_steps": self.ledger.repaired_steps} if self.logs_repairs else {}
+        return self.ledger.scalars() | repaired
+
+    def rows_left_out(self, rows: int, rows_per_step: int) -> None:
+        """Warn loudly if the latest repairs have left out a large share of the rows."""
+        self._repairs.append((self.ledger.steps, rows))
+        steps = self.ledger.steps - self._repairs[0][0] + 1
+        share = sum(rows for _, rows in self._repairs) / (steps * rows_per_step)
+        if len(self._repairs) == DROPS_FOR_A_SHARE and share > HIGH_SHARE:
+            self._shout(
+                "rows", f"is leaving out a large share of the rows, {share:.0%} in the last {steps} steps. {_ADVICE}"
+            )
+
     def scalars(self, values: dict[str, float], flush: bool = False) -> None:
         for sink in self.sinks:
             with self._writing(sink, "log to"):
@@ -79,18 +96,29 @@ class Reporter:
                 if flush:
                     sink.flush()
 
-    def incident(self, incident: Incident, run_up: RunUp) -> None:
+    def incident(self, incident: Incident, run_up: RunUp, is_news: bool) -> None:
+        """Report an incident. One that ``is_news`` gets a full report even if its culprit has had one."""
         ledger = self.ledger
         if self.rank != 0:
             return
         self._has_news = True
         with self.shielded(f"write to {self.folder.url}"):
             self.folder.append(incident)
-        self.scalars(ledger.scalars(), flush=True)
-        self._alert(incident, run_up, ledger)
+        self.scalars(self.counts(), flush=True)
+        self._alert(incident, run_up, is_news)
         self._warn_of_high_share(ledger)
 
-    def _alert(self, incident: Incident, run_up: RunUp, ledger: Ledger) -> None:
+    def evaluation_incident(self, incident: Incident) -> None:
+        """Report a bad batch of a validation, test or prediction. Only the rank that had it knows of it."""
+        with self.shielded(f"write to {self.folder.url}"):
+            self.folder.append(incident)
+        console.show(incident)
+        for sink in self.sinks:
+            with self._writing(sink, "send an alert to"):
+                sink.alert(Alert(ALERTS, str(incident), incident.batch_idx, lambda: None), self.log_step())
+
+    def _alert(self, incident: Incident, run_up: RunUp, is_news: bool) -> None:
+        ledger = self.ledger
         self._causes[cause_of(incident)] += 1
         repeats = self._causes[cause_of(incident)]
         # A repeat that wasn't replayed has no culprit, and nothing new to show.
@@ -98,7 +126,7 @@ class Reporter:
         is_new = repeats == 1 and (was_examined or incident.check not in self._explained)
         self._explained.add(incident.check)
         is_final = incident.outcome in ("stopped", "raised")
-        if is_new or is_final:
+        if is_new or is_final or is_news:
             report = str(incident)
             console.show(incident)
         elif repeats <= UNTHINNED_REPEATS or repeats.bit_count() == 1 or incident.outcome == "rolled_back":
@@ -109,7 +137,7 @@ class Reporter:
         else:
             return
         picture = cache(lambda: figure.draw(incident, run_up) if is_new else None)
-        is_routine = not is_new and incident.outcome in ("skipped", "warned")
+        is_routine = not is_new and not is_news and incident.outcome in ("skipped", "warned", "repaired")
         alert = Alert(REPEATS if is_routine else ALERTS, report, ledger.bad_steps, picture)
         for sink in self.sinks:
             with self._writing(sink, "send an alert to"):
@@ -144,13 +172,12 @@ class Reporter:
     def snapshot_trouble(self, trouble: Room | str) -> None:
         self.announce(f"snapshot {type(trouble).__name__}", wording.snapshot_trouble(trouble))
 
-    def _learned_nothing(self, steps: int) -> None:
-        """Say once that a run has kept no update, loudly enough to pass a script that has silenced the logs."""
-        if self.rank == 0 and "nothing" not in self._warned:
-            self._warned.add("nothing")
-            message = f"NaNGuard dropped every one of this run's {count(steps, 'step')}: the model has learned NOTHING."
-            console.say(message, logging.ERROR)
-            warnings.warn(f"{message} The reports are in {self.folder.url}", UserWarning, stacklevel=2)
+    def _shout(self, topic: str, message: str) -> None:
+        """Say something once, loudly enough to pass a script that has silenced the logs."""
+        if self.rank == 0 and topic not in self._warned:
+            self._warned.add(topic)
+            console.say(f"NaNGuard {message}", logging.ERROR)
+            warnings.warn(f"NaNGuard {message} The reports are in {self.folder.url}", UserWarning, stacklevel=2)
 
     def summary(self, has_returned: bool) -> None:
         """Sum up the incidents, if there are new ones. ``has_returned`` means that no error tells the user."""
@@ -161,15 +188,26 @@ class Reporter:
             f"NaNGuard dropped {ledger.dropped_steps} of {ledger.steps} steps (bad steps: {ledger.bad_steps}, "
             f"skips: {ledger.skipped_steps}, rollbacks: {ledger.rollbacks})."
         ]
+        if ledger.repaired_steps or ledger.cuts:
+            lines.append(
+                f"  It repaired {count(ledger.repaired_steps, 'step')} (rows left out: {ledger.rows_left_out}, modules "
+                f"in float32: {len(ledger.float32.chosen)}), and cut the learning rate {count(ledger.cuts, 'time')}."
+            )
         examples = {cause_of(incident): incident for incident in ledger.incidents}
         causes = [(times, examples[cause]) for cause, times in self._causes.most_common(5) if cause in examples]
         lines += [f"  {times:>5} x {brief.cause(example)}" for times, example in causes]
+        if ledger.samples:
+            lines += textwrap.wrap(
+                brief.offenders(ledger.samples, 50), WIDTH, initial_indent="  ", subsequent_indent="    "
+            )
         if ledger.dropped_steps > max(2, HIGH_SHARE * ledger.steps):
             lines.append(f"  That is a high share, {ledger.dropped_steps / ledger.steps:.0%}. {_ADVICE}")
         console.say("\n".join([*lines, f"  The reports are in {self.folder.url}"]))
         steps = ledger.steps - self._steps_before
         if has_returned and 0 < steps <= ledger.dropped_steps - self._dropped_before:
-            self._learned_nothing(steps)
+            self._shout(
+                "nothing", f"dropped every one of this run's {count(steps, 'step')}: the model has learned NOTHING."
+            )
 
 
 def load_ledger(ledger: Ledger, state: Mapping[str, Any]) -> bool:

@@ -15,6 +15,7 @@ STILL_POISONED = "The state is non-finite even after the rollback. Do not keep t
 _UNKNOWN = {
     Unknown.NOT_ASKED: "not looked for, since diagnose=False.",
     Unknown.SHARDED: "a sharded model is not replayed by default. Pass diagnose=True to find the op.",
+    Unknown.ALONE: "a sharded model's evaluation steps are not replayed.",
     Unknown.REPEAT: "this repeat was not replayed, to save time.",
     Unknown.NOT_REPRODUCED: "the step was finite when replayed with the same batch, buffers and random state. That "
     "suggests a nondeterministic kernel, state outside the model, a hook that edits the gradients, or faulty hardware.",
@@ -22,6 +23,7 @@ _UNKNOWN = {
     "it. Fused kernels round differently and draw other dropout masks; try this part without compiling it.",
     Unknown.REPLAY_RAISED: "the replay could not run: {error}",
     Unknown.NOT_TRACED: "the replay failed too, but the value could not be traced.",
+    Unknown.UNSEEN_WRITE: "a kernel outside torch's own ops wrote the value in place, unseen by the replay.",
     Unknown.FAILED: "the diagnosis failed.",
     Unknown.ALREADY_APPLIED: "the update was applied, so the weights that the step saw are gone.",
     Unknown.LET_THROUGH: 'most likely the earlier bad step, which action="warn" let through.',
@@ -55,7 +57,7 @@ def summary(found: Failure | Poison, error: Exception | None = None) -> str:
     sign, kind = found.sign, found.sign.kind or "not finite"
     if sign.spike is not None:
         return f"{sign.spike.name} jumped to {sign.spike.value:.3g} from a usual {sign.spike.usual:.3g}"
-    if sign.was_there_before:
+    if sign.was_there_before or sign.check in ("metric", "prediction") or (sign.check == "loss" and sign.tensor):
         return f"{sign.tensor} is {kind}"
     return {
         "loss": f"the loss is {kind}",

@@ -7,8 +7,6 @@ from contextlib import suppress
 from operator import is_
 from typing import Any
 
-from torch import nn
-
 from lightning_nanguard._compat.torch import MODULE_BOOKKEEPING, frames_of_other_threads
 
 _CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)  # a subclass may redefine how it is filled
@@ -22,7 +20,7 @@ class SavedContainers:
     working with is left alone, since the change may be that thread's.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], with_private: bool) -> None:
+    def __init__(self, modules: Sequence[object], with_private: bool) -> None:
         self._contents: dict[int, tuple[Any, Any]] = {}
         self._attributes = [(vars(module), dict(vars(module))) for module in modules]
         in_other_threads = _held_by_other_threads()

@@ -1,5 +1,6 @@
 """The dispatch mode under every replay. It takes back in-place writes and keeps the ranks in step."""
 
+import traceback
 import weakref
 from collections.abc import Iterator
 from functools import cache
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard._compat import torch as compat
+from lightning_nanguard._compat.frames import is_plumbing, tensor_subclass_being_made
+from lightning_nanguard.base.float32 import HALF
 from lightning_nanguard.base.ranks import Ranks
 from lightning_nanguard.base.tensors import overwrite, real_values
 
@@ -83,15 +86,24 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
+def _as_wanted_subclass(alias: Tensor) -> Tensor:
+    """``Subclass(tensor)`` takes an alias and gives it a class, which fails if a mode has given it another first."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    caller = next(f for f in frames if not is_plumbing(f.f_code) and f.f_globals is not globals())
+    kind = tensor_subclass_being_made(caller)
+    return alias if kind is None else alias.as_subclass(kind)
+
+
 class Lockstep:
     """Lets no rank wait in a collective for one whose replay has ended or failed.
 
     Each rank votes before every collective and once at its end. The first vote with an end in it is the last.
     """
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, is_alone: bool = False) -> None:
         self.ranks = ranks
-        self.is_over = False
+        self.is_over = is_alone
+        """True from the start for a replay that the other ranks take no part in."""
 
     def before_collective(self, name: str) -> None:
         is_point_to_point = "send" in name or "recv" in name
@@ -117,7 +129,7 @@ class ReplayMode(compat.TorchDispatchMode):
         self.undo_writes = undo_writes
         self.fill = fill
         """What uninitialised memory holds, since its real contents can't be had again."""
-        self.has_allocated = False
+        self.has_allocated = self.uses_half = False
         self.made_by: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
         self._overwritten: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
         self._generators: dict[Any, Tensor] = {}
@@ -141,8 +153,11 @@ class ReplayMode(compat.TorchDispatchMode):
             for tensor in written:
                 self._save(tensor)
         result = self.run(op, info, args, kwargs, written)
+        if info.name == "alias":
+            return _as_wanted_subclass(result)
         if not info.is_view:
             for tensor in tensors_of(result):
+                self.uses_half |= tensor.dtype in HALF
                 storage = storage_of(tensor)
                 if storage is not None and (not written or storage in self.made_by):
                     self.made_by[storage] = info.name

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from lightning_nanguard.base.saved import Saved, restore_all
 from lightning_nanguard.rerun.attributes import SavedContainers
 from lightning_nanguard.state.buffers import SavedBuffers
 from lightning_nanguard.state.metrics import SavedMetric
+from lightning_nanguard.state.objects import SavedObjects
 
 _depth = 0
 
@@ -30,10 +32,10 @@ def is_replaying() -> bool:
 
 
 @contextmanager
-def replaying(model: ModelIndex) -> Iterator[None]:
+def replaying(model: ModelIndex, generators: Sequence[Any] = ()) -> Iterator[None]:
     """Run the user's code with ``is_replaying()`` true, and put the random state back afterwards."""
     global _depth
-    rng = RandomState.capture(model.device, model.generators)
+    rng = RandomState.capture(model.device, [*model.generators, *generators])
     _depth += 1
     try:
         yield
@@ -73,6 +75,7 @@ def model_preserved(model: ModelIndex) -> Iterator[None]:
     is_sharded = model.is_sharded
     modules = model.custom_modules + model.metrics if is_sharded else model.modules
     parts: list[Saved] = [SavedContainers(modules, with_private=not is_sharded), *map(SavedMetric, model.metrics)]
+    parts.append(SavedObjects(model))
     try:
         yield
     finally:

@@ -29,7 +29,14 @@ class Scene:
     """Takes buffers and module attributes back to the start of the window."""
     backward: Backward = Tensor.backward
     ranks: Ranks = field(default_factory=Ranks)
+    batches_per_step: int = 1
+    raised: type | None = None
+    """The type of the error that the live step raised, if it did."""
+    is_alone: bool = False
+    """Whether the other ranks take no part, so that a replay must end at its first collective."""
     usual_inputs: Collection[UsualInput] = ()
+    usual_infinities: Collection[str] = ()
+    """The buffers and attributes that held an infinity when a step was good."""
     good: MicroBatch | None = None
     """A recent batch whose step was good."""
     has_trained: bool = False

@@ -68,6 +68,16 @@ class SavedMetrics:
         if self._logs is not None:
             self._logs.restore_nonfinite(alone)
 
+    def restore_unused_since(self, start: "SavedMetrics") -> None:
+        """Restore each metric that is finite here, and that nothing has used since ``start`` was restored."""
+        for metric, at_start in zip(self.metrics, start.metrics, strict=False):
+            if not at_start.was_used():
+                metric.restore()
+                if at_start.holds_nan():
+                    at_start.restore()
+        if self._logs is not None and start._logs is not None:
+            self._logs.restore_unused_since(start._logs)
+
     def pause(self, ends_epoch: bool) -> None:
         """Begin a validation or an epoch's end, whose work on the metrics must never be undone."""
         self._at_pause = self._at_pause or [SavedMetric(saved.metric) for saved in self.metrics]

@@ -10,6 +10,7 @@ from lightning_nanguard.base.saved import Saved, restore_all
 from lightning_nanguard.base.tensors import nonfinite_kind
 from lightning_nanguard.state.buffers import SavedBuffers
 from lightning_nanguard.state.metrics import SavedMetrics
+from lightning_nanguard.state.objects import SavedObjects
 
 
 class SavedAttributes:
@@ -23,7 +24,7 @@ class SavedAttributes:
         for module, before in self.values:
             for name, value in before.items():
                 now = vars(module).get(name)
-                if now is not value and _holds_nan(now) and not _holds_nan(value, if_unreadable=True):
+                if now is not value and holds_nan(now) and not holds_nan(value, if_unreadable=True):
                     vars(module)[name] = value
 
     def rewind(self) -> None:
@@ -43,23 +44,33 @@ class Savepoint:
         self.host, self.buffers = host, buffers
         self.metrics = SavedMetrics(host)
         self.attributes = SavedAttributes([])
+        self.objects: SavedObjects | None = None
+        self.lists: list[tuple[list[Any], int]] = []
+        """The lists that the modules hold, and their lengths, if the step may be run again."""
 
-    def save_model(self) -> None:
+    def save_model(self, with_lists: bool = False) -> None:
         self.buffers.capture()
         self.attributes = SavedAttributes(self.host.model.custom_modules)
+        self.objects = SavedObjects(self.host.model)
+        if with_lists:
+            held = (value for _, values in self.attributes.values for value in values.values())
+            self.lists = [(value, len(value)) for value in held if type(value) is list]
 
     def restore(self, also: Saved | None = None) -> None:
-        restore_all([also, self.buffers, self.metrics, self.attributes])
+        restore_all([also, self.buffers, self.metrics, self.attributes, self.objects])
 
     def rewind_for_replay(self) -> None:
         """Return to the moment of saving. Only for use in a sandbox, which brings the present back."""
         self.buffers.restore()
         self.attributes.rewind()
+        if self.objects is not None:
+            self.objects.restore()
         for metric in self.metrics.metrics:
             metric.restore()
 
 
-def _holds_nan(value: object, if_unreadable: bool = False) -> bool:
+def holds_nan(value: object, if_unreadable: bool = False) -> bool:
+    """Say whether a tensor, or a container of them, holds NaN."""
     try:
         return any(isinstance(item, Tensor) and nonfinite_kind(item) == "NaN" for item in tree_leaves(value))
     except RuntimeError:  # the output of a CUDA graph that has run again since

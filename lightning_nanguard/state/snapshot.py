@@ -12,6 +12,7 @@ from lightning_nanguard.base.host import Host
 from lightning_nanguard.base.model import parameters_of, with_inner_optimizers
 from lightning_nanguard.base.saved import restore_all
 from lightning_nanguard.state.copies import SavedOptimizers, SavedTensors, TensorCopy, Vault, bring_back, size_on_host
+from lightning_nanguard.state.objects import SavedObjects
 from lightning_nanguard.state.schedulers import SavedSchedulers, SchedulerRollback
 
 
@@ -63,11 +64,23 @@ class Snapshot:
             for copy, tensor in swapped:
                 copy.swap(tensor)
 
+    @contextmanager
+    def lent_with_optimizers(self) -> Iterator[None]:
+        """Give the optimizers their state of that time too. The present one waits on the host."""
+        present = SavedOptimizers(self.host.optimizers, Vault(on_host=True))
+        try:
+            self._optimizers.restore()
+            with self.lent():
+                yield
+        finally:
+            present.restore()
+
 
 class _SavedModel:
     def __init__(self, host: Host, vault: Vault) -> None:
         self.host = host
         self.parameters = SavedTensors(_parameters(host), vault)
+        self.objects = SavedObjects(host.model)
         self.by_name = vault.keep(named_tensors(host))
         self.buffers = [(table, vault.keep(dict(table.items()))) for table in map(buffers_of, _modules(host)) if table]
 
@@ -83,6 +96,7 @@ class _SavedModel:
             for key, copy in kept.items():
                 if not _is_pruning_mask(key, present):
                     table[key] = bring_back(copy)
+        self.objects.restore()
         reapply_pruning(model.modules)
         torch.clear_autocast_cache()
 

@@ -1,6 +1,7 @@
 """When to take a snapshot, and which ones to keep within the memory that the job has."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -65,6 +66,14 @@ class Snapshots:
             self.on_trouble(next(filter(None, self.host.ranks.gather(problem))))
         elif snapshot is not None:
             self.kept.append(snapshot)
+
+    def take_extra(self) -> Snapshot | None:
+        """Return a snapshot that is not kept here, if every rank has the memory for it."""
+        snapshot = None
+        if 4 * size_of_snapshot(self.host) < self.budget.free():
+            with suppress(Exception):
+                snapshot = Snapshot(self.host)
+        return None if self.host.ranks.any(snapshot is None) else snapshot
 
     def review_size(self) -> None:
         """After the first update, give up on snapshots if their real size doesn't fit."""

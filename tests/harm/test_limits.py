@@ -117,5 +117,5 @@ def test_free_memory_is_checked_again_before_each_snapshot(caplog):
             guard.backward(lambda _: weight[0], None)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
-    assert guard._engine._responder.snapshots.steps == [3]
+    assert guard._engine._keeper.snapshots.steps == [3]
     assert "NaNGuard" not in caplog.text

@@ -17,16 +17,17 @@ BAD = make_batches(1, [0], "backward")[0]
 LONG_GRAPH = """
 import torch
 from lightning_nanguard import diagnose
-weight, outsider = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
-def loss_fn(state):
-    state = (state * weight).sqrt()
-    for _ in range(20_000):
-        state = torch.tanh(state) * outsider
-    return state
-print(diagnose(weight, loss_fn, torch.zeros(())).culprit.op, outsider.grad)
+weight, outsider = torch.ones(1, requires_grad=True), torch.nn.LSTMCell(1, 1)
+def loss_fn(batch):
+    state = None
+    for _ in range(5000):
+        state = outsider(torch.ones(1, 1), state)
+    return state[0].sum() + (batch * weight).sqrt()
+print(diagnose(weight, loss_fn, torch.zeros(())).culprit.op, outsider.bias_hh.grad)
 """
 
 
+@pytest.mark.slow
 def test_deep_graph():
     assert run_python("-c", LONG_GRAPH).stdout.split() == ["SqrtBackward0", "None"]
 

@@ -262,7 +262,7 @@ def test_snapshots_keep_within_memory_and_reuse_it(gigabytes, kept):
     guard, steps, addresses = NaNGuard(snapshot_every=1, snapshot_memory_gb=gigabytes), [], []
 
     def look(trainer, model):
-        snapshots = guard._driver.engine._responder.snapshots
+        snapshots = guard._driver.engine._keeper.snapshots
         steps[:] = snapshots.steps
         addresses.append({copy.values.data_ptr() for s in snapshots.kept for copy in s.vault.copies.values()})
 

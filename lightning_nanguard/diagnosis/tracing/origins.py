@@ -7,12 +7,24 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_nanguard.base.tensors import Kind
+from lightning_nanguard.base.tensors import Kind, first_index_of
 from lightning_nanguard.diagnosis.tracing.operands import Operand
 from lightning_nanguard.diagnosis.tracing.sites import Site
 from lightning_nanguard.rerun.dispatch import storage_of
 
-Source = Literal["op", "constant", "external", "uninitialized", "remote", "input", "parameter", "buffer"]
+Source = Literal[
+    "op",
+    "constant",
+    "external",
+    "uninitialized",
+    "remote",
+    "kernel",
+    "unseen",
+    "input",
+    "parameter",
+    "buffer",
+    "attribute",
+]
 Label = int | Tensor
 """The number of one origin for a whole tensor, or one for each element. Only non-finite elements' labels count."""
 
@@ -53,8 +65,7 @@ class Origin:
         """Note where the bad elements lie in their tensor."""
         bad = bad.any(-1) if dtype.is_complex else bad  # the real and imaginary parts
         self.dtype, self.shape = dtype, tuple(bad.shape)
-        first = bad.reshape(-1).to(torch.uint8).argmax().cpu()
-        self.first_index = tuple(int(index) for index in torch.unravel_index(first, bad.shape)) if bad.dim() else ()
+        self.first_index = first_index_of(bad)
         self.bad_along = [
             tuple(i for i, flag in enumerate(bad.movedim(dim, 0).reshape(size, -1).any(1).tolist()) if flag)
             for dim, size in enumerate(bad.shape[:2])
@@ -89,6 +100,9 @@ class Origins:
 
     def faults(self) -> list[Origin]:
         return [origin for origin in self.all if not origin.is_mask and origin.source != "remote"]
+
+    def has_label(self, tensor: Tensor) -> bool:
+        return (storage := storage_of(tensor)) is not None and storage in self._labels
 
     def label_of(self, values: Tensor) -> Label:
         """Return the label of a real strided tensor; 0 where it is unknown."""

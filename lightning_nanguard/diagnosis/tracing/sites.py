@@ -22,6 +22,7 @@ import torch
 from lightning_nanguard._compat.frames import (
     TORCH_FOLDER,
     applies_custom_function,
+    custom_function_of,
     differentiates_function,
     is_plumbing,
     recomputes_forward,
@@ -96,6 +97,9 @@ class SiteFinder:
         applies = [i for i, frame in enumerate(frames) if applies_custom_function(frame.f_code)]
         if applies and not torch.is_grad_enabled():
             frames = frames[applies[0] :]
+        elif not torch.is_grad_enabled() and running_node() is None:  # from torch 2.14 on, `apply` has no frame
+            inside = [i for i, frame in enumerate(frames) if custom_function_of(frame)]
+            frames = frames[inside[-1] + 1 :] if inside else frames
         elif not makes_node and not any(differentiates_function(frame.f_code) for frame in frames):
             return
         self._numbers.append(number - 1)
@@ -103,6 +107,11 @@ class SiteFinder:
 
     def current(self, op: str, tick: int) -> Site:
         return self._site(list(self.frames()), op, tick)
+
+    def of_kernel(self, name: str, tick: int, frames: list[FrameType], inside: int) -> Site:
+        """Return the site of a kernel. In the forward pass that is the call of its Function, ``inside`` frames up."""
+        is_function = running_node() is None and inside and custom_function_of(frames[inside - 1])
+        return self._site(frames[inside:] if is_function else frames, name, tick)
 
     def frames(self) -> Iterator[FrameType]:
         """Yield the step's frames, innermost first, without the guard's own."""

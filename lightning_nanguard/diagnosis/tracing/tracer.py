@@ -1,6 +1,7 @@
 """The dispatch mode that labels every non-finite element of a replay with its origin."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, get_args
@@ -8,6 +9,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from lightning_nanguard._compat.frames import custom_function_of
 from lightning_nanguard._compat.torch import running_node, tree_map
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.base.tensors import (
@@ -19,12 +21,14 @@ from lightning_nanguard.base.tensors import (
     nonfinite_kind,
     real_values,
 )
+from lightning_nanguard.diagnosis.tracing.kernels import BLANKS, Allocation, launcher_frames, tensors_in_reach
 from lightning_nanguard.diagnosis.tracing.operands import operands_of
 from lightning_nanguard.diagnosis.tracing.origins import Label, Origin, Origins, Source
 from lightning_nanguard.diagnosis.tracing.provenance import Attribution, Taint, outputs_of
 from lightning_nanguard.diagnosis.tracing.sites import SiteFinder
-from lightning_nanguard.rerun.dispatch import Lockstep, OpInfo, ReplayMode, generators_given, tensors_of
+from lightning_nanguard.rerun.dispatch import Lockstep, OpInfo, ReplayMode, generators_given, storage_of, tensors_of
 
+_NO_OP = OpInfo("", [], frozenset())
 _NOT_VALUES = ("p", "ord", "norm_type")  # an infinite one chooses a norm
 
 
@@ -44,6 +48,7 @@ class Tracer(ReplayMode):
         """After a collective, what unlabelled values descend from: back ends work in buffers of their own."""
         self._escaped: dict[str, int] = {}
         """The origin of the last NaN, Inf and -Inf that left as a Python float."""
+        self._allocations: weakref.WeakKeyDictionary[torch.UntypedStorage, Allocation] = weakref.WeakKeyDictionary()
 
     def seed(self, tensor: Tensor, source: Source, name: str, masks: tuple[str, ...]) -> None:
         """Label what is non-finite before the step. Infinities of the kinds in ``masks`` are deliberate."""
@@ -59,6 +64,8 @@ class Tracer(ReplayMode):
     def origins_of(self, tensor: Tensor) -> list[Origin]:
         """Return the origins of a tensor's non-finite elements."""
         values = real_values(tensor.detach())
+        if storage_of(values) in self.made_by:  # a kernel may have written to it since the last op
+            self._tensor_taint(_NO_OP, values, values)
         numbers = self.origins.numbers_in(self.origins.label_of(values), nonfinite(comparable(values)))
         return [self.origins[number] for number in numbers if number]
 
@@ -83,6 +90,8 @@ class Tracer(ReplayMode):
         result = super().run(op, info, args, kwargs, written)
         if isinstance(result, float) and not math.isfinite(result):
             self._escaped[kind_of(result)] = next((t.numbers[0] for t in self._taints(info, args, kwargs)), 0)
+        if (info.allocates or info.name in BLANKS) and can_be_nonfinite(result):
+            self._note_allocation(result)
         outputs = outputs_of(result, written)
         if outputs and all(output.is_floating_point() for output in outputs):
             self.last_read = []
@@ -147,7 +156,7 @@ class Tracer(ReplayMode):
             bad: Any = taint.bad
             shares = []
             for kind, elements in _by_kind(comparable(operand), bad & (label == 0)):
-                origin = self._origin_of_unlabelled(info, kind)
+                origin = self._origin_of_unlabelled(info, kind, storage_of(live))
                 if not origin.shape:
                     origin.locate(elements, operand.dtype)
                 shares.append((origin, elements))
@@ -157,17 +166,44 @@ class Tracer(ReplayMode):
             self.origins.set_label(live, taint.label)
         return taint
 
-    def _origin_of_unlabelled(self, info: OpInfo, kind: Kind) -> Origin:
+    def _origin_of_unlabelled(self, info: OpInfo, kind: Kind, storage: Any) -> Origin:
         if info.name == "lift_fresh":
             if escaped := self._escaped.get(kind):
                 return self.origins[escaped]
         elif self._received is not None and kind != "-Inf":
             return self._received
+        elif storage is not None and storage in self._allocations:
+            return self._origin_in_kernel(self._allocations[storage], kind)
+        elif storage is not None and storage in self.made_by and kind != "-Inf":
+            return self._outside(info, "unseen", kind)
         return self._outside(info, "external", kind)
+
+    def _note_allocation(self, tensor: Tensor) -> None:
+        """Remember where memory was allocated, and which faults a kernel that fills it could pass on."""
+        storage, frames = storage_of(tensor), list(self.sites.frames())
+        launcher = launcher_frames(frames)
+        if storage is None or not launcher:
+            return
+        near = [t for t in tensors_in_reach(launcher) if self.origins.has_label(t) or self._may_be_unlabelled(t)]
+        inputs = [origin for tensor in near if nonfinite_kind(tensor) for origin in self.origins_of(tensor)]
+        name = custom_function_of(launcher[-1]) or launcher[-1].f_code.co_name
+        self._allocations[storage] = Allocation(
+            self.sites.of_kernel(name, self.tick, frames, len(launcher)), name, inputs
+        )
+
+    def _may_be_unlabelled(self, tensor: Tensor) -> bool:
+        return (storage := storage_of(tensor)) is not None and storage in self._allocations
+
+    def _origin_in_kernel(self, allocation: Allocation, kind: Kind) -> Origin:
+        """Return a fault among a kernel's inputs, or else the kernel itself."""
+        parent = min(allocation.inputs, key=lambda origin: (origin.is_mask, origin.root.number), default=None)
+        if parent is not None and (parent.kind == "NaN" or kind != "NaN"):
+            return parent
+        return self.origins.add(Origin("kernel", kind, allocation.site, allocation.name, parent=parent))
 
     def _outside(self, info: OpInfo, source: Source, kind: Kind) -> Origin:
         site = self.sites.current(info.name, self.tick)
-        return self.origins.add(Origin(source, kind, site, info.name, is_mask=kind != "NaN"))
+        return self.origins.add(Origin(source, kind, site, info.name, is_mask=kind != "NaN" and source != "unseen"))
 
     def _label(self, call: Attribution, position: int, output: Tensor) -> Label:
         values = comparable(output)

@@ -12,6 +12,7 @@ from lightning_nanguard._compat import lightning as compat
 from lightning_nanguard._compat.lightning import Trainer
 from lightning_nanguard.base.host import ForcedStep
 from lightning_nanguard.hosts.lightning.driver import Driver
+from lightning_nanguard.hosts.lightning.loaders import LoaderWatch
 from lightning_nanguard.hosts.lightning.trainer_host import TrainerHost
 
 LIMITS = (
@@ -27,8 +28,8 @@ class DeepSpeedHost(TrainerHost):
     can_roll_back = False
     can_survive_errors = False
 
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def __init__(self, trainer: Trainer, loaders: LoaderWatch) -> None:
+        super().__init__(trainer, loaders)
         self.deepspeed = trainer.strategy.model
         self.training_step = self._step_past_the_engine
 
@@ -70,7 +71,6 @@ class DeepSpeedDriver(Driver):
     def optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         deepspeed = self.host.deepspeed
         ends_window = deepspeed.is_gradient_accumulation_boundary()
-        self._hook = compat.current_hook(self.host.module)
         result = original(*args, **kwargs)
         if ends_window:
             norm = deepspeed.get_global_grad_norm()

@@ -18,8 +18,10 @@ from torch.optim import Optimizer
 
 from lightning_nanguard._compat import lightning as compat
 from lightning_nanguard._compat.patching import do_nothing, patched, wrapped
-from lightning_nanguard.base.saved import is_in_signal_handler
+from lightning_nanguard.base.saved import is_in_signal_handler, restore_all
+from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.engine.engine import Barrier, Engine
+from lightning_nanguard.hosts.lightning.retries import SecondRun
 from lightning_nanguard.hosts.lightning.trainer_host import TrainerHost
 from lightning_nanguard.recovery.learning_rates import RateFactor
 from lightning_nanguard.reporting.reporter import Reporter
@@ -39,6 +41,7 @@ class Driver:
         self.host, self.engine, self.rates, self.reporter, self.guard = host, engine, rates, reporter, guard
         self.trainer = host.trainer
         self.movers = EarlyMovers()
+        self.second_run = SecondRun(host.trainer, guard)
         self.patches = ExitStack()
         self.checkpoint_patch = ExitStack()
         self.is_interrupted = False
@@ -62,6 +65,7 @@ class Driver:
         if not self.host.steps_freely:
             self.wrap(strategy, "backward", self._surviving)
         self.patches.callback(self.host.close)
+        self.patches.callback(self.second_run.end)
 
     def uninstall(self) -> None:
         self.patches.close()
@@ -106,11 +110,15 @@ class Driver:
         self.rates.apply(self.host.optimizers)
 
     def on_batch_end(self) -> None:
+        if self.second_run.micro is not None:
+            self.second_run.end()
         self.engine.end_batch()
 
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.host.takes_batch_idx = len(args) > 1
-        self.engine.begin_batch(args[0])
+        if (again := self.second_run.micro) is not None:
+            args = self.second_run.arguments(args)
+        self.engine.begin_batch(args[0], again=again)
         return self._surviving(original, *args, **kwargs)
 
     def _surviving(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -140,15 +148,30 @@ class Driver:
     def optimizer_step(
         self, original: Callable[..., Any], optimizer: Optimizer, closure: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        watched_closure = self.enter_step(optimizer, closure)
-        try:
-            result = original(optimizer, watched_closure, *args, **kwargs)
-        except Veto:
-            pass
-        else:
-            self.complete_step()
-            return result
-        return self.drop_step(optimizer)
+        while True:
+            watched_closure = self.enter_step(optimizer, closure)
+            try:
+                result = original(optimizer, watched_closure, *args, **kwargs)
+            except Veto:
+                compat.set_current_hook(self.host.module, self._hook)
+            else:
+                self.complete_step()
+                return result
+            batches = self.engine.retry()
+            if not batches:
+                return self.drop_step(optimizer)
+            restore_all([self.host.early_moves])
+            self.run_again(batches, closure)
+
+    def run_again(self, batches: list[MicroBatch], closure: Callable[[], Any]) -> None:
+        """Run all but the last batch of a repaired window, and line the last up for the optimizer's closure."""
+        for micro in batches[:-1]:
+            self.second_run.begin(micro)
+            with compat.without_gradient_sync(self.trainer):
+                closure()
+            self.engine.record_gradients()
+            self.engine.end_batch()
+        self.second_run.begin(batches[-1])
 
     def enter_step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         self._hook = compat.current_hook(self.host.module)
@@ -168,7 +191,6 @@ class Driver:
     def drop_step(self, optimizer: Optimizer | None) -> Any:
         """Put Lightning's own books as they were before the step, and let the engine undo the rest."""
         self.dropped = True
-        compat.set_current_hook(self.host.module, self._hook)
         compat.set_global_step(self.trainer, self.trainer.global_step)
         self.engine.after_update()
         if self.counts_step:
@@ -177,7 +199,7 @@ class Driver:
     def _update_schedulers(self, original: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
         if interval == "step" and self.dropped:
             return None
-        if self.rates.value == 1:
+        if not self.rates.is_active:
             return original(interval, *args, **kwargs)
         with self.rates.lifted(self.host.optimizers):
             return original(interval, *args, **kwargs)

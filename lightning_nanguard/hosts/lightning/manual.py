@@ -1,6 +1,7 @@
 """Manual optimization, where one batch may step several optimizers, or none, and the user steps the schedulers."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,16 @@ from lightning_nanguard._compat import lightning as compat
 from lightning_nanguard._compat.patching import do_nothing
 from lightning_nanguard.base.model import with_inner_optimizers
 from lightning_nanguard.base.saved import restore_all
+from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.hosts.lightning.driver import Driver
 from lightning_nanguard.rerun.sandbox import is_replaying
 from lightning_nanguard.state.schedulers import HeldSchedulers
 
 _CALLED_FROM_THE_STEP = ("on_loss", "on_gradients", "enter_step", "before_update", "complete_step", "drop_step")
+
+
+class _StartAfresh(BaseException):
+    """Leaves the user's step, which a repair wants run again from its start."""
 
 
 class ManualDriver(Driver):
@@ -50,10 +56,18 @@ class ManualDriver(Driver):
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._is_in_batch = True
         try:
-            return super().training_step(original, *args, **kwargs)
+            while True:
+                with suppress(_StartAfresh):
+                    return super().training_step(original, *args, **kwargs)
+                self._is_in_step, self.counts_step = False, True
+                self.loss_after_error()
         finally:
             self._is_in_batch = self._is_in_step = False
             self._restore_schedulers()
+
+    def run_again(self, batches: list[MicroBatch], closure: Callable[[], Any]) -> None:
+        self.second_run.begin(batches[-1])
+        raise _StartAfresh
 
     def loss_after_error(self) -> None:
         """Finish what the step left half done."""

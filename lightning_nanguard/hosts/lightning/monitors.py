@@ -1,11 +1,8 @@
 """Warning of NaN in the metrics that steer a run."""
 
-import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from lightning_nanguard._compat import lightning as compat
 from lightning_nanguard._compat.lightning import Trainer
@@ -26,21 +23,10 @@ class MetricWatch:
     def __init__(self, trainer: Trainer, model: ModelIndex, reporter: Reporter) -> None:
         self.trainer, self.model, self.reporter = trainer, model, reporter
         self.monitored = monitored_names(trainer)
-        self._returned_loss: Tensor | None = None
         self._warned: set[str] = set()
 
-    def on_validation_output(self, output: Any) -> None:
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        if isinstance(loss, Tensor) and loss.dim() == 0 and loss.is_floating_point():
-            previous = self._returned_loss
-            self._returned_loss = loss * 0 if previous is None else previous + loss.to(previous.device) * 0
-
     def after_validation(self) -> None:
-        returned, self._returned_loss = self._returned_loss, None
-        names = self._nonfinite(lambda name: name in self.monitored or "loss" in name.lower())
-        if not names and not self._warned and returned is not None and not math.isfinite(returned):
-            names = ["the loss that validation_step returns"]
-        self._warn(names)
+        self._warn(self._nonfinite(lambda name: name in self.monitored or "loss" in name.lower()))
 
     def after_epoch(self) -> None:
         self._warn(self._nonfinite(self.monitored.__contains__))

@@ -11,22 +11,29 @@ from lightning_nanguard._compat import lightning as compat
 from lightning_nanguard._compat.lightning import Trainer
 from lightning_nanguard._compat.lightning_state import SavedAveraging, SavedLogs, averaged_models, averaging_callbacks
 from lightning_nanguard._compat.torch import unscales_in_step
+from lightning_nanguard.base.draws import Draw
 from lightning_nanguard.base.host import Host, Position, Schedule, Step
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.ranks import Ranks
+from lightning_nanguard.hosts.lightning.loaders import LoaderWatch
 from lightning_nanguard.hosts.lightning.monitors import monitored_names
 from lightning_nanguard.hosts.lightning.training_step import TrainingStep
+
+
+def model_of(trainer: Trainer) -> ModelIndex:
+    """Index a Trainer's module, inside its wrapper if that is one of torch's."""
+    wrapped = trainer.strategy.model
+    return ModelIndex(wrapped if type(wrapped).__module__.startswith("torch.") else trainer.lightning_module)
 
 
 class TrainerHost(Host):
     """The facts of one ``fit``."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: Trainer, loaders: LoaderWatch) -> None:
+        self.trainer, self.loaders = trainer, loaders
         self.module = trainer.lightning_module
         self.steps_freely = not self.module.automatic_optimization
-        wrapped = trainer.strategy.model
-        self.model = ModelIndex(wrapped if type(wrapped).__module__.startswith("torch.") else self.module)
+        self.model = model_of(trainer)
         self.ranks = Ranks.connect(trainer.strategy.root_device) if trainer.world_size > 1 else Ranks()
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -77,8 +84,15 @@ class TrainerHost(Host):
             return None if 0 <= trainer.max_epochs <= epoch + 1 else Position(epoch + 1, step, 0)
         return Position(epoch, step, batch_idx + 1)
 
+    def can_run_again(self, batches: int) -> bool:
+        # A manual step can start afresh only if it is one batch, and has made no other update.
+        return not self.steps_freely or (batches == 1 and self.steps_in_batch == 0)
+
     def step_for_replay(self) -> Step:
         return TrainingStep(self.trainer, self.training_step, self.model, self.takes_batch_idx, self.steps_in_batch)
+
+    def current_draw(self) -> Draw | None:
+        return self.loaders.current_draw()
 
     def gradients_are_scaled(self, optimizer: Optimizer | None) -> bool:
         return unscales_in_step(optimizer)
@@ -98,8 +112,8 @@ class TrainerHost(Host):
             values = scalars()
             tensors = {name: torch.tensor(float(value), device="cpu") for name, value in values.items()}
             compat.callback_metrics(self.trainer).update(tensors)
-            shown = ("nanguard/skipped_steps", "nanguard/rollbacks")
-            compat.progress_bar_metrics(self.trainer).update({name: values[name] for name in shown if values[name]})
+            shown = ("nanguard/skipped_steps", "nanguard/rollbacks", "nanguard/repaired_steps")
+            compat.progress_bar_metrics(self.trainer).update({name: values[name] for name in shown if values.get(name)})
 
     def stop(self) -> None:
         loop = self.trainer.fit_loop

@@ -11,13 +11,16 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_nanguard._compat.torch import takes_hooks
+from lightning_nanguard.base.batch_copies import copy_for_replay
 from lightning_nanguard.base.model import parameters_of, with_inner_optimizers
 from lightning_nanguard.base.precision import Precision
+from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.engine.engine import Barrier, Engine
 from lightning_nanguard.hosts.plain.loop_host import LoopHost
 from lightning_nanguard.hosts.plain.loss_step import LossFunction, LossStep, loss_in, without_autocast
 from lightning_nanguard.incident import Incident
 from lightning_nanguard.recovery.learning_rates import RateFactor
+from lightning_nanguard.rerun.sandbox import is_replaying
 from lightning_nanguard.state.early_movers import EarlyMovers, SavedStep
 
 
@@ -60,7 +63,7 @@ class LoopDriver:
     def backward(self, loss_fn: LossFunction, batch: Any, accumulate: bool) -> StepResult:
         host, engine = self.host, self.engine
         host.refuse_uneven_inputs()
-        host.step = LossStep(loss_fn, host.model.device, Precision.current(host.model.device))
+        host.step = LossStep(loss_fn, host.model.device, Precision.current(host.model.device), host.syncs_gradients)
         if not self._is_in_closure:
             self._begin_step()
         engine.begin_batch(batch, host.step)
@@ -73,6 +76,9 @@ class LoopDriver:
             return StepResult(False, loss, None, earlier, host.is_stopped)
 
         verdict = engine.before_update(host.optimizer)
+        while batches := [] if verdict.is_allowed else engine.retry():
+            loss = self._run_again(batches)
+            verdict = engine.before_update(host.optimizer)
         incident = None
         if not (self._is_in_closure and verdict.is_allowed):
             incident = self._end_step(verdict.makes_update)
@@ -81,9 +87,23 @@ class LoopDriver:
                 self._after_veto = SavedStep(host.optimizer) if self._is_in_closure else None
             self._leave_a_zero_gradient()
         self._awaits_step = verdict.makes_update
-        if self.rates.value != 1:
+        if self.rates.is_active:
             self._add_hooks()
         return StepResult(verdict.makes_update, loss, verdict.grad_norm, incident or earlier, host.is_stopped)
+
+    def _run_again(self, batches: list[MicroBatch]) -> Tensor | None:
+        """Run a repaired window, each batch with its own loss function and precision. Return the last loss."""
+        for micro in batches:
+            step, is_last = micro.step, micro is batches[-1]
+            assert isinstance(step, LossStep)
+            batch = copy_for_replay(micro.batch).batch
+            self.engine.begin_batch(batch, step, again=micro)
+            with step.precision.applied(step.device), self.host.gradient_sync(step.syncs or is_last):
+                loss = self._forward_and_backward(step.loss_fn, batch)
+            if not is_last:
+                self.engine.record_gradients()
+                self.engine.end_batch()
+        return loss
 
     def _begin_step(self) -> None:
         self._earlier = self.engine.barrier(Barrier.BATCH) or self._earlier
@@ -133,6 +153,8 @@ class LoopDriver:
             optimizer.register_step_post_hook(self._after_step)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_replaying():
+            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is not None and not self._awaits_step:
             self._after_veto = None
@@ -157,6 +179,8 @@ class LoopDriver:
         return results[0]
 
     def _after_step(self, *_: Any) -> None:
+        if is_replaying():
+            return
         self.rates.lift()
         if self._after_veto is not None:
             self._after_veto.restore()

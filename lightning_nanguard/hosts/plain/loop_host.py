@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -65,6 +66,14 @@ class LoopHost(Host):
                 "LoopGuard can't run under DDP's `join`, since all ranks judge each step together. Give them the same "
                 "number of batches, as DistributedSampler does."
             )
+
+    @property
+    def syncs_gradients(self) -> bool:
+        return self._wrapper is None or self._wrapper.require_backward_grad_sync
+
+    def gradient_sync(self, syncs: bool) -> AbstractContextManager[Any]:
+        """Return a context in which DDP, if there is any, reduces the gradients only if it ``syncs``."""
+        return nullcontext() if syncs or self._wrapper is None else self._wrapper.no_sync()
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:

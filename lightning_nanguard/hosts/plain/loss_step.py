@@ -18,10 +18,12 @@ LossFunction = Callable[[Any], Any]
 class LossStep:
     """A loss function, and the precision that it ran under."""
 
-    def __init__(self, loss_fn: LossFunction, device: torch.device, precision: Precision) -> None:
+    def __init__(self, loss_fn: LossFunction, device: torch.device, precision: Precision, syncs: bool = True) -> None:
         if not callable(loss_fn):
             raise TypeError(f"`loss_fn` must be a function of the batch that returns the loss, got {loss_fn!r:.80}.")
         self.loss_fn, self.device, self.precision = loss_fn, device, precision
+        self.syncs = syncs
+        """Whether DDP reduced its gradients."""
 
     @property
     def function(self) -> Callable[..., Any]:

@@ -1,0 +1,199 @@
+"""Choosing how to find a batch's guilty rows, and naming the samples that they hold."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from lightning_nanguard.base import batches
+from lightning_nanguard.base.batch_copies import BatchCopy
+from lightning_nanguard.base.tensors import comparable, nonfinite
+from lightning_nanguard.checks.window import MicroBatch
+from lightning_nanguard.diagnosis.attempts import Attempt, Variation
+from lightning_nanguard.diagnosis.findings import RowBasis, Rows, Sample
+from lightning_nanguard.diagnosis.rows.layout import Layout, guess_layout, layout_by_example, stacked_layout
+from lightning_nanguard.diagnosis.rows.mixers import SampleMixer, TensorMixer
+from lightning_nanguard.diagnosis.rows.samples import Samples
+from lightning_nanguard.diagnosis.rows.search import RowSearch
+from lightning_nanguard.rerun.scene import Scene
+
+_ID = re.compile(r"(^|[\W_])(id|idx|index|uid|key)(s|es)?\W*$|indices\W*$", re.IGNORECASE)
+_LABELLED_ROWS = 16
+
+
+class RowFinder:
+    """Finds rows in a scene's suspect batch. It asks the loader where it can, and reads shapes only where it can't."""
+
+    def __init__(self, scene: Scene, asks_loader: bool = True) -> None:
+        self.scene, self.batch, self.draw = scene, scene.suspect.batch, scene.suspect.draw
+        self.good_batch = None if scene.good is None else scene.good.batch
+        self.samples: Samples | None = None
+        """Set where the user's own code collates, so that only its results show what a row is."""
+        self.layout: Layout | None = None
+        draw = self.draw
+        if draw is not None and draw.is_stacked:
+            self.layout = stacked_layout(self.batch, None if draw.indices is None else len(draw.indices))
+        if draw is not None and draw.indices is not None and self.layout is None and asks_loader:
+            with suppress(Exception):  # the dataset can't be read from this process, or a sample can't stand alone
+                samples = Samples(draw, scene.model)
+                self.samples = samples if samples.items else None
+                self.layout = layout_by_example(self.batch, samples.size, samples.single(0))
+                return
+        if self.layout is None:
+            guess = guess_layout(self.batch, self.good_batch)
+            size = None if draw is None else draw.loader.batch_size if draw.indices is None else len(draw.indices)
+            self.layout = guess if guess is not None and size in (None, guess.size) else None
+
+    def holding(self, path: str, tensor: Tensor) -> Rows:
+        """Return the rows that bring a non-finite value into one of the batch's tensors."""
+        rows = None
+        if self.layout is not None and path in self.layout.dims:
+            bad = nonfinite(comparable(tensor.detach())).movedim(self.layout.dims[path], 0)
+            rows = tuple(row for row, flag in enumerate(bad.reshape(self.layout.size, -1).any(1).tolist()) if flag)
+        elif self.layout is not None and self.layout.has_sample_lists and self.samples is None:
+            rows = _item_of_list(path, self.layout)
+        positions = []
+        if self.samples is not None:
+            with suppress(Exception):
+                positions = self.samples.holding_nonfinite(path)
+        if positions:
+            by_row = {row: self._position_of(row) for row in (rows or ())[:_LABELLED_ROWS]}
+            if rows is not None and set(by_row.values()) == set(positions) and len(rows) == len(positions):
+                return self._named(Rows(RowBasis.IN_INPUT, rows), [by_row[row] for row in rows])
+            return self._named(Rows(RowBasis.IN_INPUT, tuple(positions)), positions)
+        if rows is None:
+            return Rows(RowBasis.NO_LAYOUT if self.layout is None else RowBasis.SHARED_INPUT)
+        return self._named(Rows(RowBasis.IN_INPUT, rows), rows if self._is_in_order else None)
+
+    def search(self, failure: Attempt, probe: Callable[[Variation], Attempt]) -> Rows:
+        """Return the rows that replays confirm."""
+        found = Rows(RowBasis.NO_LAYOUT)
+        if self.layout is not None and (self.layout.size > 1 or self.draw is not None):
+            found = RowSearch(TensorMixer(self.batch, self.layout, self.good_batch), failure, probe).find()
+            if found.rows is not None:
+                positions = [self._position_of(row) for row in found.rows]
+                found = self._named(found, None if None in positions or found.basis is RowBasis.BY_DRAW else positions)
+                if None not in positions or found.basis is RowBasis.BY_DRAW:
+                    return found
+            elif found.basis not in _WORTH_REBUILDING:
+                return found
+        elif self.layout is not None:
+            return Rows(RowBasis.ONE_ROW)
+        if self.draw is None or self.draw.indices is None:
+            return found
+        mixer = SampleMixer(self.samples or Samples(self.draw, self.scene.model), self.scene.good)
+        rebuilt = Rows(RowBasis.NOT_REBUILT)
+        with suppress(Exception):
+            rebuilt = RowSearch(mixer, failure, probe).find(is_rebuilt=True)
+        if rebuilt.rows is None or rebuilt.basis is RowBasis.BY_DRAW:
+            return found if self.layout is not None else Rows(RowBasis.DEPENDS_ON_DRAW) if rebuilt.rows else rebuilt
+        return self._named(rebuilt, rebuilt.rows)
+
+    def recall(self, positions: Sequence[int]) -> Rows:
+        """Name samples that are known to be bad, without a search."""
+        rows = list(positions)
+        if self.samples is not None and self.layout is not None:
+            by_position = {self._position_of(row): row for row in range(self.layout.size)}
+            rows = [by_position.get(position, position) for position in positions]
+        return self._named(Rows(RowBasis.KNOWN_BAD, tuple(rows)), positions)
+
+    def without(self, found: Rows) -> MicroBatch | None:
+        """Return the batch as it would be had it lacked these rows, if it can be made and any row is left."""
+        rows, draw, batch = set(found.rows or ()), self.draw, None
+        positions = {sample.position for sample in found.samples}
+        if draw is not None and draw.indices is not None:
+            is_known = None not in positions
+            kept = [position for position in range(len(draw.indices)) if position not in positions]
+            draw = replace(draw, indices=[draw.indices[position] for position in kept] if is_known else None)
+            # Collating again also takes away the padding that only those rows needed.
+            if self.samples is not None and is_known and kept and (self.layout is None or self._is_rebuilt_exactly()):
+                batch = self.samples.collate(self.samples.items[position] for position in kept)
+        if batch is None and self.layout is not None and 0 < len(rows) < self.layout.size:
+            batch = self.layout.remove_rows(self.batch, rows)
+        if batch is None:
+            return None
+        return replace(self.scene.suspect, kept=BatchCopy(batch, {}), draw=draw)
+
+    def _is_rebuilt_exactly(self) -> bool:
+        assert self.samples is not None
+        own, rebuilt = batches.tensors_in(self.batch), batches.tensors_in(self.samples.collate(self.samples.items))
+        pairs = ((tensor, rebuilt.get(path)) for path, tensor in own.items())
+        return all(b is not None and a.shape == b.shape and bool((a.eq(b) | a.isnan()).all()) for a, b in pairs)
+
+    @property
+    def size(self) -> int:
+        """The number of rows, or 0 if it is unknown."""
+        return self.layout.size if self.layout else self.samples.size if self.samples else 0
+
+    @property
+    def _is_in_order(self) -> bool:
+        return self.draw is not None and self.draw.is_stacked
+
+    def _position_of(self, row: int) -> int | None:
+        """Return a row's place in the loader's list of indices."""
+        if self._is_in_order:
+            return row
+        if self.samples is not None and self.layout is not None:
+            with suppress(Exception):
+                return self.samples.position_of(row, self.batch, self.layout)
+        return None
+
+    def _named(self, found: Rows, positions: Sequence[Any] | None) -> Rows:
+        """Add to each row what leads to its sample: the index, and the ids that the batch carries."""
+        samples, draw = [], self.draw
+        for number, row in enumerate(found.rows or ()):
+            position = None if positions is None else positions[number]
+            sample = Sample(position=position, labels=self._labels(row, position) if number < _LABELLED_ROWS else ())
+            if draw is not None and position is not None and draw.indices is not None:
+                index = draw.indices[position]
+                sample = sample._replace(key=_plain(index), key_under_subsets=_plain(draw.index_under_subsets(index)))
+            elif draw is not None and position is not None and draw.loader.num_workers <= 1:
+                sample = sample._replace(place_in_stream=draw.number * (draw.loader.batch_size or 0) + position)
+            samples.append(sample)
+        return replace(found, samples=tuple(samples))
+
+    def _labels(self, row: int, position: int | None) -> tuple[tuple[str, str], ...]:
+        if self.samples is not None and position is not None:
+            with suppress(Exception):
+                single = batches.leaves(self.samples.single(position))
+                return _labels_in({path: leaf[0] for path, leaf in single.items() if _length_of(leaf) == 1})
+        if self.layout is None or (self.samples is not None and position is not None):
+            return ()
+        leaves = self.layout.leaves(self.batch)
+        return _labels_in({path: self.layout.row(leaves, path, row) for path in self.layout.dims})
+
+
+_WORTH_REBUILDING = (RowBasis.NO_HEALTHY_ROWS, RowBasis.PROBE_RAISED, RowBasis.SHARED_INPUT)
+
+
+def _labels_in(values: dict[str, Any]) -> tuple[tuple[str, str], ...]:
+    """Pick the texts, and the integers whose names mark them as ids."""
+    labels = []
+    for path, value in values.items():
+        if isinstance(value, str):
+            labels.append((path, str(value)))
+        elif _ID.search(path) and _length_of(value) is None and isinstance(number := _plain(value), int):
+            labels.append((path, str(number)))
+    return tuple(labels[:3])
+
+
+def _length_of(leaf: Any) -> int | None:
+    return len(leaf) if isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0 else None
+
+
+def _plain(index: Any) -> int | str:
+    """Return an index as an integer, whatever type the sampler gave it, and any other key as text."""
+    try:
+        return operator.index(index)
+    except TypeError:
+        return f"{index!r:.80}"
+
+
+def _item_of_list(path: str, layout: Layout) -> tuple[int] | None:
+    """Return the row of a tensor that lies in a list with one item for each sample."""
+    matches = (re.match(re.escape(list_path) + r"\[(\d+)\]", path) for list_path in layout.dims)
+    return next(((int(match[1]),) for match in matches if match), None)

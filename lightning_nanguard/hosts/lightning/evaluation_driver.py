@@ -1,0 +1,108 @@
+"""Watches ``validation_step``, ``test_step`` and ``predict_step``, inside a fit or on their own."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from lightning_nanguard._compat import lightning as compat
+from lightning_nanguard._compat.lightning import Trainer
+from lightning_nanguard._compat.patching import do_nothing, patched, wrapped
+from lightning_nanguard._compat.torch import without_dispatch_modes
+from lightning_nanguard.base.float32 import Float32Modules
+from lightning_nanguard.base.host import Backward, BadOutput, Position
+from lightning_nanguard.checks.outputs import first_bad_output, outputs_of_step
+from lightning_nanguard.engine.evaluation import Evaluation
+from lightning_nanguard.hosts.lightning.loaders import LoaderWatch
+from lightning_nanguard.hosts.lightning.trainer_host import model_of
+from lightning_nanguard.incident import Incident, Stage
+from lightning_nanguard.options import Options
+from lightning_nanguard.reporting.reporter import Reporter
+
+_STEPS: dict[Stage, str] = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+
+
+class EvaluationDriver:
+    """Hands each evaluation batch and its results to an :class:`Evaluation`."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        options: Options,
+        float32: Float32Modules,
+        loaders: LoaderWatch,
+        reporter: Reporter,
+        on_incident: Callable[[Incident], None],
+    ) -> None:
+        self.trainer, self.options, self.loaders = trainer, options, loaders
+        self.float32, self.reporter, self.on_incident = float32, reporter, on_incident
+        self.batch_idx: int | None = None
+        """Set by the guard's hook before each batch. The Tuner's batches, which run without callbacks, have none."""
+        self._logged: dict[str, Any] = {}
+        """What the running step has logged, before it is averaged or synced."""
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        model = model_of(self.trainer)
+        if "precision" in self.options.repairs:
+            self.float32.apply(model)
+        return Evaluation(self.options, model, self.reporter, self.on_incident)
+
+    def install(self, patches: ExitStack) -> None:
+        for stage, name in _STEPS.items():
+            patches.enter_context(wrapped(self.trainer.strategy, name, partial(self._step, stage)))
+        for owner, name in compat.evaluation_logs(self.trainer):
+            patches.enter_context(wrapped(owner, name, torch.compiler.disable(self._log)))
+
+    def _log(self, original: Callable[..., None], hook: str, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        self._logged[name] = value
+        original(hook, name, value, *args, **kwargs)
+
+    def _step(self, stage: Stage, original: Callable[..., Any], *args: Any) -> Any:
+        batch_idx, self.batch_idx, is_watched = self.batch_idx, None, False
+        if batch_idx is not None:
+            with self.reporter.shielded("check an evaluation step"):
+                position = Position(self.trainer.current_epoch, self.trainer.global_step, batch_idx)
+                self.evaluation.begin_batch(args[0], position, self.loaders.current_draw())
+                is_watched = True
+        if not is_watched:
+            return original(*args)
+        self._logged = {}
+        returned = original(*args)
+        logged, self._logged = self._logged, {}
+        with self.reporter.shielded("check an evaluation step"):
+            step = _EvaluationStep(self.trainer, stage, original, args[1:])
+            self.evaluation.end_batch(stage, outputs_of_step(returned, logged, stage == "predict"), step)
+        return returned
+
+
+class _EvaluationStep:
+    """An evaluation step in a form that a replay can call. It hands over the first of its results that is bad."""
+
+    def __init__(self, trainer: Trainer, stage: Stage, call: Callable[..., Any], other_args: tuple[Any, ...]) -> None:
+        self.trainer, self.stage, self.call, self.other_args = trainer, stage, call, other_args
+        self.function = getattr(type(trainer.lightning_module), _STEPS[stage])
+        self.is_inference, self.has_gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    def __call__(self, batch: Any, batch_idx: int, backward: Backward, is_last: bool) -> None:
+        logged: dict[str, Any] = {}
+
+        def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+            logged[name] = value
+
+        with ExitStack() as stack:
+            stack.enter_context(patched(self.trainer.lightning_module, log=log, print=do_nothing))
+            for logger in self.trainer.loggers:
+                stack.enter_context(patched(logger, log_metrics=do_nothing))
+            stack.enter_context(torch.inference_mode(self.is_inference))
+            stack.enter_context(torch.set_grad_enabled(self.has_gradients))
+            returned = self.call(batch, *self.other_args)
+            with without_dispatch_modes():
+                bad = first_bad_output(outputs_of_step(returned, logged, self.stage == "predict"))
+            if bad is not None:
+                backward(BadOutput(bad[0].name, torch.as_tensor(bad[0].value)))
+
+    def settings(self) -> dict[str, Any]:
+        return {"kind": self.stage}
