@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 PYTEST := "$(BIN)/python" -m pytest
 
-.PHONY: demo test lint bench soak test-deepspeed test-s3 test-pretrained test-oldest packages screenshot
+.PHONY: demo test lint bench soak test-deepspeed test-s3 test-libraries test-large test-pretrained test-oldest packages screenshot
 
 $(VENV)/.nanguard-base:
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
@@ -40,6 +40,16 @@ test-deepspeed: $(VENV)/.nanguard-with-test $(VENV)/.nanguard-with-deepspeed
 
 test-s3: $(VENV)/.nanguard-with-test $(VENV)/.nanguard-with-s3
 	$(PYTEST) -m slow tests/reporting/test_s3.py
+
+# These libraries pin their own dependencies, so they get an environment of their own.
+LIBRARIES ?= .venv-libraries
+test-libraries:
+	test -x "$(LIBRARIES)/bin/python" || $(PYTHON) -m venv "$(LIBRARIES)"
+	"$(LIBRARIES)/bin/python" -m pip install --quiet "$(TORCH)" --editable ".[libraries]"
+	"$(LIBRARIES)/bin/python" -m pytest -m slow tests/test_libraries.py
+
+test-large: $(VENV)/.nanguard-with-test
+	$(PYTEST) -m slow tests/harm
 
 test-pretrained: $(VENV)/.nanguard-with-test
 	$(PYTEST) -m slow tests/test_pretrained.py

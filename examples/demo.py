@@ -1,4 +1,5 @@
-"""Train on scikit-learn's digits with a mistake that the data itself sets off, without the guard and with it.
+"""Train on scikit-learn's digits with a mistake that the data itself sets off, without the guard, with it, and with
+its repairs.
 
 The model scales each 4 by 4 patch by its own maximum. A few of the 1,797 images have an empty patch, which gives 0/0.
 """
@@ -68,7 +69,10 @@ def train(name, callbacks):
 if __name__ == "__main__":
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
-    plain, guarded = train("plain", []), train("guarded", [NaNGuard()])
-    print(f"\nAccuracy without the guard: {plain:.1%}\nAccuracy with the guard:    {guarded:.1%}")
+    guards = {"guarded": NaNGuard(), "repaired": NaNGuard(repair=True)}
+    plain, accuracies = train("plain", []), {name: train(name, [guard]) for name, guard in guards.items()}
+    print(f"\nAccuracy without the guard: {plain:.1%}")
+    for name, label in (("guarded", "with the guard:   "), ("repaired", "with repair=True: ")):
+        print(f"Accuracy {label} {accuracies[name]:.1%}, {guards[name].state_dict()['dropped_steps']} steps dropped")
     print("\nTo see the alerts in TensorBoard:")
     print(" ", shlex.join([sys.executable, "-m", "tensorboard.main", "--logdir", "lightning_logs"]))

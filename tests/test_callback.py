@@ -44,11 +44,18 @@ from tests.support.helpers import (
         ("diagnose", 1, "True, False or 'auto'"),
         ("save_bundles", None, "True or False"),
         ("dirpath", 3, "a path"),
+        ("repair", ["row"], "'rows', 'precision', 'learning_rate'"),
+        ("repair", 1, "True, False, or a list"),
     ],
 )
 def test_wrong_option_fails_in_the_constructor(name, value, choices):
     with pytest.raises(ValueError, match=f"`{name}` must be .*{choices}"):
         NaNGuard(**{name: value})
+
+
+def test_repair_needs_the_default_action():
+    with pytest.raises(ValueError, match="`action` must be 'auto' when `repair` is set"):
+        NaNGuard(repair=True, action="skip")
 
 
 def test_constructor_and_options_agree():

@@ -30,6 +30,9 @@ def test_case_is_protected_and_diagnosed(path, accelerator):
         assert not flagged
         plain = train(case, accelerator=accelerator)[1]
         assert all(tensor.equal(after[name]) for name, tensor in plain.items())
+        assert len(guard.eval_incidents) == ("validation_after" in truth)
+        for incident in guard.eval_incidents:
+            assert_truth(path, truth, incident.culprit)
         return
     if truth.get("persistent"):
         assert flagged[:1] == truth["bad_batches"]
@@ -53,4 +56,8 @@ def assert_truth(path, truth, culprit):
         assert any(name.replace("_", "") in culprit.op.lower().replace("_", "") for name in truth["op"])
         assert Path(culprit.file) == path
         assert "# culprit" in path.read_text().splitlines()[culprit.line - 1]
-    assert list(culprit.rows or []) == (truth.get("rows") or [])
+    is_left_open = not truth["rows"] and ("validation_after" in truth or "random draw" in str(culprit.evidence))
+    if not is_left_open:
+        assert list(culprit.rows or []) == (truth.get("rows") or [])
+    if truth.get("samples"):
+        assert sorted(culprit.samples) == sorted(truth["samples"])

@@ -4,6 +4,8 @@ import codecs
 import json
 from pathlib import Path
 
+import hydra
+import jsonargparse
 import pytest
 
 from lightning_nanguard import NaNGuard
@@ -180,3 +182,17 @@ def test_options_file_in_a_legacy_code_page_is_refused():
     Path("options.yaml").write_bytes(f"# réglages\n{CLEAN}".encode("cp1252"))
     with pytest.raises(ValueError, match="Save it as UTF-8"):
         read_options("options.yaml")
+
+
+@pytest.mark.parametrize("text", ["[precision, Rows]", "\n  - rows\n  - precision", "rows, precision"])
+def test_repairs_in_the_options_file(text):
+    Path("options.yaml").write_text(f"repair: {text}\npatience: 3")
+    assert read_options("options.yaml") == Options(repair=["rows", "precision"], patience=3)
+
+
+def test_repairs_from_lightning_cli_and_hydra():
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_argument("--guard", type=NaNGuard)
+    from_cli = parser.instantiate_classes(parser.parse_args(["--guard=NaNGuard", "--guard.repair=[rows]"])).guard
+    from_hydra = hydra.utils.instantiate({"_target_": "lightning_nanguard.NaNGuard", "repair": ["rows"]})
+    assert from_cli._options == from_hydra._options == Options(repair=["rows"])

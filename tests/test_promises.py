@@ -31,12 +31,12 @@ def poison(model):
 
 def test_healthy_run_is_untouched(setup, accelerator):
     results = []
-    for guard in (None, {"snapshot_every": 2}):
+    for guard in (None, {"snapshot_every": 2}, {"repair": True}):
         L.seed_everything(0, verbose=False)
         run = setup.train(make_batches(9), guard, epochs=2, dropout=0.3)
         results.append((run.state, run.metrics, torch.rand(1, device=accelerator), random.random(), np.random.rand()))
-    assert_identical(*results)
-    assert not run.incidents
+        assert_identical(results[-1], results[0])
+        assert not (guard and run.incidents)
 
 
 @pytest.mark.parametrize(("bad", "kind"), [(0, "input"), (0, "backward"), (4, "input"), (8, "backward")])

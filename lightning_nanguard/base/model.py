@@ -185,3 +185,8 @@ def with_inner_optimizers(*optimizers: torch.optim.Optimizer) -> Iterator[torch.
         inner = [value for value in vars(outer).values() if isinstance(value, torch.optim.Optimizer)]
         yield outer
         yield from with_inner_optimizers(*(value for value in inner if value is not outer))
+
+
+def is_third_party(optimizer: torch.optim.Optimizer | None) -> bool:
+    """Say whether an optimizer is none of torch's own, whose ways of making NaN are few and known."""
+    return optimizer is not None and not type(optimizer).__module__.startswith("torch.")

@@ -50,9 +50,14 @@ class LossWatch:
             self._is_signed |= loss <= 0
             self._set_level()
 
+    @property
+    def start(self) -> float:
+        """The first loss, unless the next few show that it was unusually low."""
+        return max(self.first[0], statistics.median_low(self.first))
+
     def _set_level(self) -> None:
         if self.first:
-            start = statistics.median_low(self.first)
+            start = self.start
             # A loss that can be 0 or negative has no natural scale.
             scale = max(abs(start), 1.0) if self._is_signed or start <= 0 else start
             self.high = start + (GROWTH - 1) * scale
@@ -66,7 +71,7 @@ class LossWatch:
         """Describe the rise that ends in a step with this loss."""
         if not self._points or not self.first:
             return None
-        points, start = list(self._points), statistics.median_low(self.first)
+        points, start = list(self._points), self.start
         blocks = (points[i : i + _FIRST_STEPS] for i in range(0, len(points), _FIRST_STEPS))
         best = min(start, *(statistics.median_low(point.loss for point in block) for block in blocks))
         calm = best + max(abs(best), 0.1 * (start - best))

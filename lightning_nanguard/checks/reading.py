@@ -32,6 +32,7 @@ class Reading:
     spoiled_buffers: Sequence[str] = ()
     stale_buffers: Sequence[str] = ()
     """Those that were NaN before the step."""
+    stale_weight: Sign | None = None
     bad_setting: Poison | None = None
 
     # These are the same on every rank.
@@ -68,6 +69,8 @@ class Reading:
             yield Sign("buffer", tensor=self.spoiled_buffers[0])
         if self.stale_buffers:
             yield Sign("buffer", "NaN", self.stale_buffers[0], was_there_before=True)
+        if self.stale_weight:
+            yield self.stale_weight
         if self.bad_setting:
             yield Sign("optimizer", self.bad_setting.kind, self.bad_setting.tensor, was_there_before=True)
 

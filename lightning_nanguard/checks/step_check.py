@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from lightning_nanguard._compat.torch import local_shard, scale_of
 from lightning_nanguard.base.host import ForcedStep, Host
-from lightning_nanguard.base.model import parameters_of
-from lightning_nanguard.base.tensors import can_be_nonfinite
+from lightning_nanguard.base.model import is_third_party, parameters_of
+from lightning_nanguard.base.tensors import can_be_nonfinite, nonfinite_kind
 from lightning_nanguard.checks.buffer_check import BufferCheck
 from lightning_nanguard.checks.failure import Failure, Sign, merge_failures
 from lightning_nanguard.checks.locate import locate_failure, nonfinite_inputs
@@ -28,6 +28,7 @@ class StepCheck:
         self.usual_inputs: set[UsualInput] = set()
         self._is_sharded = host.model.is_sharded
         self._plans: dict[int, tuple[int, Plan]] = {}
+        self._masked_weights: dict[int, set[int]] = {}
         self._shares: dict[int, float] = {}
 
     def record_loss(self, micro: MicroBatch, loss: Tensor) -> None:
@@ -71,8 +72,11 @@ class StepCheck:
         parameters, gradients = gradients_of(optimizer)
         buffers = self.buffers.tensors()
         scale = None if self.host.scaler is None else scale_of(self.host.scaler)
-        norms, losses, scales, unclipped, *input_norms = read(
+        # Any other optimizer may spoil a weight that the next batches don't use, and the wrong one would be charged.
+        weights = parameters_of(optimizer) if is_third_party(optimizer) else []
+        norms, weight_norms, losses, scales, unclipped, *input_norms = read(
             self._norms(optimizer, gradients, buffers + last.inputs),
+            Norms([weight.detach() for weight in weights]) if weights else (),
             [loss for micro in window for loss in micro.losses],
             () if scale is None else (scale,),
             last.gradient_norms.get(id(optimizer), ()) if scale is None else (),
@@ -90,8 +94,20 @@ class StepCheck:
             reading.clipped_overflow = overflows(math.hypot(*unclipped), parameters)
         if buffers or self.buffers.healed:
             reading.spoiled_buffers, reading.stale_buffers = self.buffers.judge(norms[first_buffer:first_input])
+        if weights:
+            reading.stale_weight = self._newly_nonfinite(optimizer, weights, weight_norms)
         reading.bad_setting = None if optimizer is None else bad_setting([optimizer])
         return reading
+
+    def _newly_nonfinite(self, optimizer: Optimizer | None, weights: list[Tensor], norms: list[float]) -> Sign | None:
+        """Return the first weight that holds NaN, or an infinity that it didn't hold at the first step."""
+        suspects = [weight for weight, norm in zip(weights, norms, strict=True) if not math.isfinite(norm)]
+        masks = self._masked_weights.setdefault(id(optimizer), set(map(id, suspects)))
+        for weight in suspects:
+            kind = nonfinite_kind(weight)
+            if kind == "NaN" or (kind is not None and id(weight) not in masks):
+                return Sign("parameter", kind, self.host.model.name_of(weight), was_there_before=True)
+        return None
 
     def _norms(self, optimizer: Optimizer | None, gradients: list[Tensor], others: list[Tensor]) -> Norms:
         count, plan = self._plans.get(id(optimizer), (0, NO_PLAN))

@@ -200,9 +200,8 @@ class _Replay:
                     if self.tracer is not None:  # the other ranks may need this one's collectives
                         self.tracer.is_tracing = False
         self.result.has_loss |= loss.requires_grad
-        # A step that has swapped a NaN loss for a constant raises here, as it does in the run.
-        if loss.requires_grad or self.variation.runs_to_end or (self.tracer and self.tracer.origins.faults()):
-            self.scene.backward(loss, *args, **kwargs)
+        if loss.requires_grad or any(parameter.requires_grad for parameter in self.scene.parameters):
+            self.scene.backward(loss, *args, **kwargs)  # a NaN loss that was swapped for a constant raises here
 
     def _note_suspects(self) -> None:
         if self.tracer is None:

@@ -169,6 +169,8 @@ class Rows:
     rows: tuple[int, ...] | None = None
     samples: tuple[Sample, ...] = ()
     """One for each row."""
+    are_in_drawn_order: bool = False
+    """Whether the rows count the samples as the loader drew them, before its collate function ran."""
 
     @property
     def indices(self) -> tuple[int, ...] | None:

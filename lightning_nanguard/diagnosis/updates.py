@@ -28,11 +28,6 @@ class RecordedUpdate:
     before: Snapshot
 
 
-def is_third_party(optimizer: Optimizer | None) -> bool:
-    """Say whether an optimizer's code is worth tracing. For torch's own, the state shows the cause."""
-    return optimizer is not None and not type(optimizer).__module__.startswith("torch.")
-
-
 def diagnose_update(update: RecordedUpdate, poison: Poison) -> Diagnosis | None:
     """Make an update again under the tracer, and return the op that made the poison, if it does so again."""
     scene, last = update.scene, update.scene.window[-1]

@@ -9,7 +9,7 @@ import torch
 
 from lightning_nanguard._compat.patching import do_nothing
 from lightning_nanguard.base.host import Host, Position
-from lightning_nanguard.base.model import parameters_of
+from lightning_nanguard.base.model import is_third_party, parameters_of
 from lightning_nanguard.bundles.saver import BundleSaver
 from lightning_nanguard.checks.failure import Failure, Poison, Sign, Spike
 from lightning_nanguard.checks.growth import LossWatch
@@ -23,7 +23,7 @@ from lightning_nanguard.diagnosis.errors import reproduce_error
 from lightning_nanguard.diagnosis.findings import Diagnosis, InputFinding, RowBasis, Unknown, diagnose_poison
 from lightning_nanguard.diagnosis.investigator import Investigator
 from lightning_nanguard.diagnosis.tracing.seeds import usual_infinities
-from lightning_nanguard.diagnosis.updates import RecordedUpdate, diagnose_update, is_third_party
+from lightning_nanguard.diagnosis.updates import RecordedUpdate, diagnose_update
 from lightning_nanguard.diagnosis.weights import are_weights_at_fault
 from lightning_nanguard.engine.keeper import WATCHED_STEPS, Keeper
 from lightning_nanguard.engine.repairer import Repairer

@@ -31,11 +31,11 @@ _NOT_COMPUTED = {
 }
 _SHOWN_SAMPLES = 5
 _ROWS = {
-    RowBasis.IN_INPUT: "{rows} of this batch",
-    RowBasis.CONFIRMED: "{rows} of this batch, confirmed by replay",
-    RowBasis.TOGETHER: "{rows} of this batch together, confirmed by replay",
-    RowBasis.BY_DRAW: "{rows} of this batch, by the position of a random draw and not by the data",
-    RowBasis.KNOWN_BAD: "{rows} of this batch, which failed in the same way earlier; this step was not replayed",
+    RowBasis.IN_INPUT: "{rows} of {batch}",
+    RowBasis.CONFIRMED: "{rows} of {batch}, confirmed by replay",
+    RowBasis.TOGETHER: "{rows} of {batch} together, confirmed by replay",
+    RowBasis.BY_DRAW: "{rows} of {batch}, by the position of a random draw and not by the data",
+    RowBasis.KNOWN_BAD: "{rows} of {batch}, which failed in the same way earlier; this step was not replayed",
     RowBasis.SHARED_INPUT: "none found; the cause may lie in an input that all rows share",
     RowBasis.USUAL_INPUT: "unknown; good batches hold such values too",
     RowBasis.ONE_ROW: "the batch has only one",
@@ -112,7 +112,10 @@ def _place_in_input(finding: InputFinding) -> str:
 
 def _rows(rows: Rows) -> Iterator[Evidence]:
     if rows.basis in _ROWS:
-        yield "Rows", _ROWS[rows.basis].format(rows=some_of(rows.rows or (), 16))
+        numbers = some_of(rows.rows or (), 16)
+        batch = "the samples drawn for this batch" if rows.are_in_drawn_order else "this batch"
+        named_rows = f"row {numbers}" if len(rows.rows or ()) == 1 else f"rows {numbers}"
+        yield "Rows", _ROWS[rows.basis].format(rows=named_rows, batch=batch)
     named = [] if rows.basis is RowBasis.BY_DRAW else [name for name in map(_sample, rows.samples) if name]
     for number, name in enumerate(named[:_SHOWN_SAMPLES]):
         yield "" if number else "Sample" if len(named) == 1 else "Samples", name

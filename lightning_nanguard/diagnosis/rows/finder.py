@@ -64,7 +64,7 @@ class RowFinder:
             by_row = {row: self._position_of(row) for row in (rows or ())[:_LABELLED_ROWS]}
             if rows is not None and set(by_row.values()) == set(positions) and len(rows) == len(positions):
                 return self._named(Rows(RowBasis.IN_INPUT, rows), [by_row[row] for row in rows])
-            return self._named(Rows(RowBasis.IN_INPUT, tuple(positions)), positions)
+            return self._named(Rows(RowBasis.IN_INPUT, tuple(positions), are_in_drawn_order=True), positions)
         if rows is None:
             return Rows(RowBasis.NO_LAYOUT if self.layout is None else RowBasis.SHARED_INPUT)
         return self._named(Rows(RowBasis.IN_INPUT, rows), rows if self._is_in_order else None)
@@ -91,7 +91,7 @@ class RowFinder:
             rebuilt = RowSearch(mixer, failure, probe).find(is_rebuilt=True)
         if rebuilt.rows is None or rebuilt.basis is RowBasis.BY_DRAW:
             return found if self.layout is not None else Rows(RowBasis.DEPENDS_ON_DRAW) if rebuilt.rows else rebuilt
-        return self._named(rebuilt, rebuilt.rows)
+        return self._named(replace(rebuilt, are_in_drawn_order=True), rebuilt.rows)
 
     def recall(self, positions: Sequence[int]) -> Rows:
         """Name samples that are known to be bad, without a search."""
@@ -99,7 +99,7 @@ class RowFinder:
         if self.samples is not None and self.layout is not None:
             by_position = {self._position_of(row): row for row in range(self.layout.size)}
             rows = [by_position.get(position, position) for position in positions]
-        return self._named(Rows(RowBasis.KNOWN_BAD, tuple(rows)), positions)
+        return self._named(Rows(RowBasis.KNOWN_BAD, tuple(rows), are_in_drawn_order=self.layout is None), positions)
 
     def without(self, found: Rows) -> MicroBatch | None:
         """Return the batch as it would be had it lacked these rows, if it can be made and any row is left."""

@@ -1,0 +1,88 @@
+"""A NaN in validation, test or prediction gets a report, once for each culprit, and changes nothing."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
+
+from lightning_nanguard import NaNGuard, is_replaying
+from tests.support.helpers import Net, assert_identical, loader, make_batches, make_trainer, state_of
+
+
+class Evaluated(Net):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.rows, self.replays = SumMetric(), set()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.rows.update(len(batch["x"]))
+        self.log("val_error", self.loss(batch).item())
+        self.log("val_ratio", (1 / batch["y"]).sin().mean())
+
+    def test_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def predict_step(self, batch, batch_idx):
+        assert torch.is_inference_mode_enabled() or not is_replaying()
+        return {"masked": torch.full([8], -torch.inf), "value": self(batch)}
+
+
+def samples(bad=(), zero=()):
+    batch = make_batches(1)[0]
+    data = [{key: value[index % 8].clone() for key, value in batch.items()} for index in range(32)]
+    for index in bad:
+        data[index]["gate"] -= 2
+    for index in zero:
+        data[index]["y"] *= 0
+    return DataLoader(data, 8)
+
+
+@pytest.mark.parametrize(("stage", "check"), [("validate", "metric"), ("test", "loss"), ("predict", "prediction")])
+def test_each_stage_names_the_op_and_the_sample(stage, check, caplog):
+    guard = NaNGuard()
+    getattr(make_trainer(guard), stage)(Evaluated(), samples([13, 30]))
+    (incident,) = guard.eval_incidents
+    assert (incident.stage, incident.check, incident.outcome, incident.batch_idx) == (stage, check, "warned", 1)
+    assert (incident.culprit.op, incident.culprit.module, incident.culprit.samples) == ("sqrt", "root", (13,))
+    assert (str(incident) in caplog.text, incident.bundle, guard.incidents) == (True, None, [])
+    assert json.loads(Path("nanguard/eval_incidents.jsonl").read_text()) == incident.to_dict()
+
+
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+def test_healthy_batches_and_deliberate_infinities_raise_no_alarm(stage):
+    guard = NaNGuard()
+    trainer = make_trainer(guard)
+    getattr(trainer, stage)(Evaluated(), samples())
+    assert not guard.eval_incidents
+    assert not {"validation_step", "predict_step", "process_dataloader"} & vars(trainer.strategy).keys()
+
+
+def test_each_culprit_is_reported_and_from_its_own_loader():
+    guard = NaNGuard()
+    make_trainer(guard).validate(Evaluated(), [samples(), samples(bad=[2], zero=[20])], verbose=False)
+    assert [(i.culprit.op, i.culprit.samples) for i in guard.eval_incidents] == [("sqrt", (2,)), ("reciprocal", (20,))]
+
+
+def test_validation_inside_a_fit_changes_nothing():
+    class Listening(NaNGuard):
+        def on_incident(self, incident):
+            raise AssertionError
+
+    guard, results = Listening(), []
+    for guards in ([guard], []):
+        torch.manual_seed(0)
+        model, trainer = Evaluated(dropout=0.2), make_trainer(*guards, max_epochs=3, val_check_interval=2)
+        trainer.fit(model, loader(make_batches(4)), samples([13]))
+        results.append((state_of(trainer), model.rows.compute(), torch.rand(1)))
+    assert_identical(*results)
+    assert len(guard.eval_incidents) == 1
+    assert (guard.state_dict()["bad_steps"], guard.state_dict()["incidents"]) == (0, [])
+
+
+def test_without_replays_it_still_says_so_once():
+    guard = NaNGuard(diagnose=False)
+    make_trainer(guard).test(Evaluated(), samples([3, 13]), verbose=False)
+    assert [(incident.batch_idx, incident.culprit) for incident in guard.eval_incidents] == [(0, None)]
