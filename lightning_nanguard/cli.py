@@ -1,26 +1,29 @@
 """The ``nanguard`` command."""
 
 import argparse
+import io
 import json
 import os
 import sys
 import traceback
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from typing import Any
 
 from lightning_nanguard.base import text
 from lightning_nanguard.base.version import __version__
-from lightning_nanguard.incident import Incident, cause_of
 from lightning_nanguard.reporting import brief
+from lightning_nanguard.reporting.tally import Group, Tally
 
 SUCCESS, STILL_FAILS, COULD_NOT_RUN = 0, 1, 2
+MAX_PROBLEMS = 100
+PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and arguments.run in (_report, _replay):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack the characters of the user's names
     try:
         return arguments.run(arguments)
     except Exception as error:
@@ -70,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument(
         "--loss", metavar="MODULE:NAME", help="for a plain loop: a function of (batch) or of (model, batch)"
     )
+    replay.add_argument("--precision", choices=PRECISIONS, help="replay in this precision, and not the run's")
     replay.add_argument("--pdb", action="store_true", help="stop in the debugger just before the guilty op")
     replay.set_defaults(run=_replay)
     for command in (report, replay):
@@ -78,46 +82,45 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    from lightning_nanguard.reporting.files import find_journals, parse_journal
+    from lightning_nanguard.reporting.files import find_journals
 
-    groups: dict[tuple[Any, ...], list[Incident]] = {}
-    problems = []
-    for path, contents in find_journals(arguments.path):
-        incidents, unreadable = parse_journal(contents)
-        problems += [f"{path}: {problem}" for problem in unreadable]
-        for incident in incidents:
-            groups.setdefault(cause_of(incident), []).append(incident)
-    if problems and not groups:
+    runs: dict[str, list[Group]] = {}
+    problems: list[str] = []
+    for folder, entries in find_journals(arguments.path).items():
+        tally = Tally(keeps_steps=True)
+        for entry in entries:
+            if not isinstance(entry, str):
+                tally.add(entry)
+            elif len(problems) < MAX_PROBLEMS:
+                problems.append(entry)
+        runs[folder] = tally.groups()
+    total = sum(group.count for groups in runs.values() for group in groups)
+    if problems and not total:
         raise ValueError(f"Found no incident. {problems[0]}.")
     for problem in problems[:5]:
         print(f"nanguard: left out {text.printable(problem)}.", file=sys.stderr)
-
-    ordered = sorted(groups.values(), key=len, reverse=True)
-    total = sum(map(len, ordered))
     if arguments.json:
         culprits = [
-            {
-                "count": len(group),
-                "steps": [incident.global_step for incident in group],
-                "samples": sorted(_samples(group)),
-                "first": group[0].to_dict(),
-            }
-            for group in ordered
+            {"run": run, "count": g.count, "steps": g.steps, "samples": sorted(g.samples), "first": g.first.to_dict()}
+            for run, groups in runs.items()
+            for g in groups
         ]
         print(json.dumps({"incidents": total, "culprits": culprits, "unreadable": problems}))
         return SUCCESS
     print(text.count(total, "incident"))
-    for group in ordered:
-        print(f"{len(group):>7} x {brief.cause(group[0])}, steps {group[0].global_step} to {group[-1].global_step}")
-        if samples := _samples(group):
-            print(f"{'':>10}{brief.offenders(samples, 1000)}")
-    for group in ordered:
-        print(f"\n{group[0]}")
+    for folder, groups in runs.items():
+        _print_run(folder, groups)
     return SUCCESS
 
 
-def _samples(incidents: list[Incident]) -> Counter[int]:
-    return Counter(index for incident in incidents if incident.culprit for index in incident.culprit.samples or ())
+def _print_run(folder: str, groups: list[Group]) -> None:
+    print(f"\nIn {text.printable(folder)}:")
+    for group in groups:
+        print(f"  {group}, steps {group.steps[0]} to {group.steps[-1]}")
+        if group.samples:
+            print(f"{'':>10}{brief.offenders(group.samples, 1000)}")
+    for group in groups:
+        print(f"\n{group.first}")
 
 
 def _replay(arguments: argparse.Namespace) -> int:
@@ -130,7 +133,7 @@ def _replay(arguments: argparse.Namespace) -> int:
         bundle = load(arguments.bundle)
         model, is_built_from_class = build_model(arguments.model, bundle)
         loss_fn = arguments.loss and build_loss(arguments.loss, model, bundle)
-        incident = replay_loaded(bundle, model, loss_fn, arguments.pdb, is_built_from_class)
+        incident = replay_loaded(bundle, model, loss_fn, arguments.pdb, arguments.precision, is_built_from_class)
     if arguments.json:
         print(
             json.dumps({"status": "still_fails" if incident else "fixed", "incident": incident and incident.to_dict()})

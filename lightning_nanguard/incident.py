@@ -40,6 +40,9 @@ class Culprit:
         samples: Those rows as indices into the loader's ``dataset``, where they are known for sure.
         rank: The rank on which it was born.
         hint: The cause, and a fix.
+        patch: A unified diff of one of your files. With it the bad step is finite, and a good batch gives the same loss
+            and gradients; replays tested both. Only a culprit's first incident, and one that ends the run, have it.
+        key: Equal for the incidents of one fault. It has no other meaning.
         evidence: Labelled lines for the report. They are for people, and their wording may change.
     """
 
@@ -53,6 +56,8 @@ class Culprit:
     samples: tuple[int, ...] | None = None
     rank: int = 0
     hint: str = ""
+    patch: str | None = None
+    key: str = ""
     evidence: tuple[tuple[str, str], ...] = ()
 
 
@@ -167,9 +172,14 @@ def _lines(incident: Incident) -> Iterator[text.Line]:
             yield "", f"{culprit.file}:{culprit.line}"
         yield from culprit.evidence
         yield "Fix", culprit.hint
+        if culprit.patch is not None:
+            yield "Patch", "tested: this step is finite with it, and a good batch is unchanged"
+            changes = (line for line in culprit.patch.split("\n")[2:] if line[:1] in ("-", "+"))
+            yield from (("", f"{line[0]} {line[1:].strip()}") for line in changes)
+            yield from (("", line) for label, line in incident.notes if label == text.APPLY)
     if incident.parameters:
         yield "Affected", text.some_of(incident.parameters, 4)
-    yield from incident.notes
+    yield from (note for note in incident.notes if note[0] != text.APPLY)
 
 
 def cause_of(incident: Incident) -> tuple[Any, ...]:
@@ -177,7 +187,9 @@ def cause_of(incident: Incident) -> tuple[Any, ...]:
     culprit = incident.culprit
     if culprit is None:
         return (incident.check, incident.reproduced is None)
-    return (culprit.phase, culprit.module, culprit.op, culprit.file, culprit.line, culprit.tensor)
+    if culprit.key:
+        return (culprit.phase, culprit.key)
+    return (culprit.phase, culprit.op, culprit.file, culprit.line, culprit.tensor)  # release 0.1.0 stored no key
 
 
 def _to_plain(value: Any) -> Any:

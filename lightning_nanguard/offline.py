@@ -4,7 +4,10 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from lightning_nanguard.base.batch_copies import BatchCopier
 from lightning_nanguard.base.host import Position, Step
@@ -12,7 +15,9 @@ from lightning_nanguard.base.model import ModelIndex, ModelLike
 from lightning_nanguard.base.precision import Precision
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.bundles import format as bundles
+from lightning_nanguard.bundles.codec import Decoder
 from lightning_nanguard.bundles.losses import LostPart, LostPartUsed, what_the_model_lacks
+from lightning_nanguard.bundles.precisions import in_precision
 from lightning_nanguard.checks.failure import Failure, Sign
 from lightning_nanguard.checks.poison import StateCheck
 from lightning_nanguard.checks.window import MicroBatch
@@ -20,6 +25,7 @@ from lightning_nanguard.diagnosis.attempts import Variation, attempt, reproduce
 from lightning_nanguard.diagnosis.debugger import stop_at
 from lightning_nanguard.diagnosis.errors import blame_error
 from lightning_nanguard.diagnosis.findings import diagnose_poison
+from lightning_nanguard.diagnosis.insights import with_insight
 from lightning_nanguard.diagnosis.investigator import diagnosis_of, with_rows_found
 from lightning_nanguard.hosts.lightning.training_step import lightning_package_of, without_a_fit
 from lightning_nanguard.hosts.plain.loss_step import LossFunction, LossStep
@@ -55,7 +61,12 @@ def diagnose(model: ModelLike, loss_fn: LossFunction, batch: Any) -> Incident | 
 
 
 def replay(
-    bundle: str | os.PathLike[str], model: ModelLike, loss_fn: LossFunction | None = None, *, debug: bool = False
+    bundle: str | os.PathLike[str],
+    model: ModelLike,
+    loss_fn: LossFunction | None = None,
+    *,
+    debug: bool = False,
+    precision: str | None = None,
 ) -> Incident | None:
     """Run a saved failure again with today's code. The model and the RNG stay as they are.
 
@@ -64,6 +75,7 @@ def replay(
         model: A model with the same parameters. It borrows the bundle's weights and buffers.
         loss_fn: The loss function, if the model is no LightningModule. It must use ``model``.
         debug: Open the debugger just before the guilty op, in your own frame. It honours ``PYTHONBREAKPOINT``.
+        precision: One of Lightning's names, such as ``"32-true"`` or ``"bf16-mixed"``, in the place of the run's.
 
     Returns:
         The incident, or ``None`` if the step no longer fails.
@@ -74,7 +86,12 @@ def replay(
     """
     if bundle is None:
         raise ValueError("There is no bundle: only the first incident of each culprit has one.")
-    return replay_loaded(bundles.load(bundle), model, loss_fn, debug=debug)
+    return replay_loaded(bundles.load(bundle), model, loss_fn, debug, precision)
+
+
+def load_batch(bundle: str | os.PathLike[str]) -> Any:
+    """Return the guilty batch of a bundle, on the CPU. A part that could not be stored is ``None``."""
+    return Decoder(torch.device("cpu"))(bundles.load(bundle)["window"][-1]["batch"])
 
 
 def replay_loaded(
@@ -82,10 +99,12 @@ def replay_loaded(
     model: ModelLike,
     loss_fn: LossFunction | None,
     debug: bool,
+    precision: str | None,
     is_built_from_class: bool = False,
 ) -> Incident | None:
     """Replay a bundle that has been read already."""
     index = ModelIndex(model)
+    contents = contents if precision is None else in_precision(contents, precision)
     with _step_of(contents, index, loss_fn) as step:
         owners = (type(index.user_module), step.function)
         modules = [sys.modules[name] for owner in owners if (name := getattr(owner, "__module__", "")) in sys.modules]
@@ -147,12 +166,14 @@ def _examine(scene: Scene, debug: bool = False) -> Case | None:
             return None
         return Case(position=position, poison=poison, diagnosis=diagnose_poison(poison, scene.model, (), False))
 
+    scene = replace(scene, raised=None if result.error is None else type(result.error))
+    diagnosis = replace(with_rows_found(diagnosis_of(result, scene), scene, result), uses_half=result.uses_half)
     buffer = result.reach.name if result.reach and result.check == "buffer" else None
     case = Case(
         position=position,
         failure=Failure(sign=Sign(result.check, tensor=buffer), index=scene.index, parameters=result.parameters),
         error=result.error,
-        diagnosis=with_rows_found(diagnosis_of(result, scene), scene, result),
+        diagnosis=diagnosis if debug else with_insight(diagnosis, scene),
     )
     if debug:
         console.show(incident_of(case, scene.model))

@@ -3,12 +3,34 @@
 import html
 import re
 import textwrap
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 WIDTH = 110
 COMMAND = "Replay"
-"""The label of the line that holds a shell command. It comes last, on a line of its own."""
-_PROSE = ("Why", "Ignored", "Fix", "Unknown", "Run-up", "Action", "Next", "Repair", "Bundle", "Note")
+"""The label of the line that holds a shell command. It stands on a line of its own."""
+APPLY = "Apply"
+"""The label of the command that applies a patch. It follows the patch."""
+FACTORY = "Factory"
+_PROSE = (
+    "Culprit",
+    "Affected",
+    "Cause",
+    "Rows",
+    "Sample",
+    "Samples",
+    "Tested",
+    "Why",
+    "Ignored",
+    "Fix",
+    "Unknown",
+    "Run-up",
+    "Action",
+    "Next",
+    "Repair",
+    "Bundle",
+    "Note",
+)
 
 Line = tuple[str, str]
 """A label and its text. Stored incidents hold these as pairs."""
@@ -16,7 +38,12 @@ Line = tuple[str, str]
 
 def printable(text: str) -> str:
     """Spell out control characters, so that no name can move the cursor or start a line."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text if text.isprintable() else "".join(c if _is_harmless(c) else ascii(c)[1:-1] for c in text)
+
+
+def _is_harmless(character: str) -> bool:
+    """Spaces of any width and the joiners are ordinary in names, and a pasted command needs them as they are."""
+    return character.isprintable() or unicodedata.category(character) == "Zs" or character in "\u200c\u200d"
 
 
 def count(number: int, noun: str) -> str:
@@ -34,12 +61,20 @@ def as_text(headline: str, lines: Iterable[Line]) -> str:
     output = [printable(headline), ""]
     for label, text in lines:
         label, text = printable(label), printable(text)
+        if label == FACTORY:
+            output.append(f"  {text}")
+            continue
         if label == COMMAND:
             output += ["", "  To replay it (add --pdb to stop at the culprit):", f"  {text}"]
             continue
         parts = [text]
         if label in _PROSE:
-            parts = textwrap.wrap(text, WIDTH - 12, break_long_words=False, break_on_hyphens=False) or parts
+            parts = (
+                textwrap.wrap(
+                    text, WIDTH - 12, break_long_words=label in ("Culprit", "Affected"), break_on_hyphens=False
+                )
+                or parts
+            )
         elif label == "Path" and len(text) > WIDTH - 12:
             parts = text.replace(" -> ", "\n-> ").split("\n")
         output += [f"  {label if i == 0 else '':<10}{part}" for i, part in enumerate(parts)]

@@ -93,7 +93,7 @@ def _encode_object(value: Any, path: str, encoder: _Encoder) -> Any:
     for tag, collection in _COLLECTIONS.items():
         if isinstance(value, collection):
             return (tag, [inner(item, f"{path}[{i}]") for i, item in enumerate(value)])
-    return encoder.leave_out(f"{path} is a {kind.__qualname__}, which only pickled code could rebuild")
+    return encoder.leave_out(f"{path} is a {kind.__qualname__}")
 
 
 class Decoder:

@@ -64,7 +64,7 @@ def pack(
         if not micro.missing and _code_of(micro) is _code_of(guilty)  # a replay gets one loss function
     ]
     if is_lost(window[-1]["batch"]):
-        raise BundleError(window[-1]["batch"][1])
+        raise BundleError(f"{window[-1]['batch'][1]}, which only pickled code could rebuild")
     lost_in_batch = bool(left_out)
     hparams = hyperparameters_of(model.user_module)
     return {

@@ -18,16 +18,39 @@ from torch import nn
 from lightning_nanguard.bundles.codec import Decoder
 
 
-def replay_command(bundle: str, model: nn.Module | None, loss_fn: Callable[..., Any] | None) -> str:
+def replay_command(
+    bundle: str, model: nn.Module | None, loss_fn: Callable[..., Any] | None, needs_factory: bool
+) -> str:
     """Return the shell command that replays a bundle, with a placeholder for what has no name to import."""
     program = ["nanguard"] if shutil.which("nanguard") else [sys.executable, "-m", "lightning_nanguard"]
     if loss_fn is None:
-        return shlex.join([*program, "replay", bundle, "--model", _reference(type(model)) or "MODULE:FACTORY"])
+        model_name = None if needs_factory else _reference(type(model))
+        return shlex.join([*program, "replay", bundle, "--model", model_name or "MODULE:FACTORY"])
     function, instance = _plain_function(loss_fn), global_name_of(model, loss_fn)
     model_name = _reference(type(model)) if _needs_no_arguments(type(model)) else None
     model_name = model_name or (instance and _reference(function, instance)) or "MODULE:FACTORY"
     loss_name = _reference(function) or "MODULE:FUNCTION"
     return shlex.join([*program, "replay", bundle, "--model", model_name, "--loss", loss_name])
+
+
+def factory_to_complete(bundle: dict[str, Any], model: nn.Module | None) -> tuple[str, ...]:
+    """Return the lines of a function that builds the model, if its class and saved hyperparameters are not enough."""
+    kind = type(model)
+    optional = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    arguments = [p for p in inspect.signature(kind).parameters.values() if p.kind not in optional]
+    missing = [p.name for p in arguments if p.default is p.empty and p.name not in bundle["hparams"]]
+    unsaved = bundle["unsaved_arguments"] if missing or bundle["lost_arguments"] else ()
+    missing = list(dict.fromkeys([*missing, *bundle["lost_arguments"], *unsaved]))
+    if not missing and _reference(kind):
+        return ()
+    saved = ["..."] if set(bundle["hparams"]) - set(missing) else []
+    call = f"{kind.__name__}({', '.join([*saved, *(f'{name}=...' for name in missing)])})"
+    return (
+        "",
+        "The model can't be built from the bundle. Complete this, and name it in the command:",
+        "def build():",
+        f"    return {call}",
+    )
 
 
 def global_name_of(model: object, loss_fn: Callable[..., Any]) -> str | None:

@@ -1,12 +1,19 @@
 """Saving one bundle for each distinct culprit of a run."""
 
+import os
+import shlex
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from numbers import Number
+from pathlib import PurePosixPath
 from typing import Any
 
 from lightning_nanguard.base import batches
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.bundles.format import pack, plain_attributes
-from lightning_nanguard.bundles.references import global_name_of, replay_command
+from lightning_nanguard.bundles.references import factory_to_complete, global_name_of, replay_command
+from lightning_nanguard.diagnosis.findings import Patch
 from lightning_nanguard.incident import Incident, cause_of
 from lightning_nanguard.reporting.cases import SavedBundle
 from lightning_nanguard.reporting.files import Folder
@@ -19,13 +26,13 @@ from lightning_nanguard.state.savepoint import SavedAttributes, Savepoint
 class BundleSaver:
     """Writes bundles to a folder. The guilty rank does the writing, since it has the batch."""
 
-    def __init__(self, model: ModelIndex, folder: Folder) -> None:
+    def __init__(self, model: ModelIndex, folder: Folder, earlier: Iterable[Incident]) -> None:
         self.folder = folder
-        self._saved: set[tuple[Any, ...]] = set()
+        self._saved: set[tuple[Any, ...]] = {cause_of(incident) for incident in earlier if incident.bundle}
         self._initial_attributes = plain_attributes(model, SavedAttributes(model.custom_modules).values)
         self._initial_objects = {name: value for name, value in object_state(model) if isinstance(value, Number)}
 
-    def save(self, report: Incident, scene: Scene, savepoint: Savepoint) -> SavedBundle:
+    def save(self, report: Incident, scene: Scene, savepoint: Savepoint, patch: Patch | None) -> SavedBundle:
         """Save a step with its report, if its culprit is new. Every rank gets the same answer."""
         culprit, saved = report.culprit, SavedBundle()
         if culprit is None or cause_of(report) in self._saved:
@@ -36,7 +43,18 @@ class BundleSaver:
                 saved = self.write(report, scene, savepoint)
             except Exception as error:
                 saved = SavedBundle(error=f"{error!s:.300}")
+            if patch is not None:
+                saved = replace(saved, apply_command=self._save_patch(patch, saved.path, report))
         return scene.ranks.gather(saved)[culprit.rank]
+
+    def _save_patch(self, patch: Patch, bundle: str | None, report: Incident) -> str:
+        """Write a patch beside its bundle. Return the command that applies it, if the file is a local one."""
+        stem = PurePosixPath(bundle).stem if bundle else f"step-{report.global_step}"
+        with suppress(Exception):  # the report shows the patch either way
+            path = self.folder.save_text(f"{stem}.patch", patch.diff)
+            folder = [] if os.path.realpath(".") == patch.root else ["-C", patch.root]
+            return "" if "://" in path else shlex.join(["git", *folder, "apply", path])
+        return ""
 
     def write(self, report: Incident, scene: Scene, savepoint: Savepoint) -> SavedBundle:
         model, ranks = scene.model, scene.ranks
@@ -59,5 +77,8 @@ class BundleSaver:
         contents["step"]["model_global"] = loss_fn and global_name_of(model.user_module, loss_fn)
         stem = f"step-{report.global_step}" + (f"-rank-{ranks.rank}" if ranks.size > 1 else "")
         path = self.folder.save_bundle(contents, stem)
-        command = replay_command(path, model.user_module, loss_fn)
-        return SavedBundle(path, command, contents["weights"] is not None, tuple(left_out[:3]))
+        factory = factory_to_complete(contents, model.user_module) if loss_fn is None else ()
+        command = replay_command(path, model.user_module, loss_fn, needs_factory=bool(factory))
+        return SavedBundle(
+            path, command, factory, has_weights=contents["weights"] is not None, left_out=tuple(left_out[:9])
+        )

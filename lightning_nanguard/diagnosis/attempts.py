@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_nanguard._compat.frames import is_plumbing
 from lightning_nanguard._compat.torch import local_shard, without_dispatch_modes
+from lightning_nanguard.base import batches
 from lightning_nanguard.base.batch_copies import copy_for_replay
 from lightning_nanguard.base.host import Backward, BadOutput
 from lightning_nanguard.base.saved import signals_held
@@ -21,12 +22,14 @@ from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.diagnosis.findings import Reach
 from lightning_nanguard.diagnosis.tracing.healer import Cure, Healer
+from lightning_nanguard.diagnosis.tracing.lineage import Ancestor, Historian
 from lightning_nanguard.diagnosis.tracing.origins import Origin
 from lightning_nanguard.diagnosis.tracing.seeds import seed_origins
 from lightning_nanguard.diagnosis.tracing.sites import SiteFinder, is_own_file
 from lightning_nanguard.diagnosis.tracing.tracer import Tracer
 from lightning_nanguard.incident import Check
 from lightning_nanguard.rerun.dispatch import Lockstep, ReplayAborted, ReplayMode
+from lightning_nanguard.rerun.float64 import Float64Mode, widened
 from lightning_nanguard.rerun.sandbox import sandbox
 from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.state.buffers import SavedBuffers
@@ -46,7 +49,12 @@ class Variation:
     runs_to_end: bool = False
     """Whether to run the backward pass whatever the loss is, as the live step does."""
     cure: Cure | None = None
+    history_of: Origin | None = None
+    """The origin whose operands to follow back."""
+    in_float64: bool = False
+    keeps_gradients: bool = False
     other_weights: Callable[[], AbstractContextManager[None]] = nullcontext
+    with_edit: Callable[[], AbstractContextManager[None]] = nullcontext
     on_tick: Callable[[Tracer], None] | None = None
 
 
@@ -76,6 +84,9 @@ class Attempt:
     suspects: list[Origin] = field(default_factory=list)
     """The faults that a step had made when it raised, the likeliest cause first."""
     ops: int = 0
+    operands: list[Ancestor | None] = field(default_factory=list)
+    gradients: list[Tensor | None] = field(default_factory=list)
+    """On the host, one for each of the scene's parameters."""
 
     def fails_like(self, other: "Attempt") -> bool:
         """Say whether this replay shows the same fault as another."""
@@ -140,6 +151,7 @@ class _Replay:
         with sandbox(scene.model, scene.parameters), ExitStack() as stack:
             scene.rewind()
             stack.enter_context(variation.other_weights())
+            stack.enter_context(variation.with_edit())
             for earlier in scene.window[: scene.index] if variation.with_earlier_batches else ():
                 if not earlier.missing:
                     mode = ReplayMode(self.lockstep, self.undo_writes)
@@ -154,6 +166,12 @@ class _Replay:
             buffers.capture()
             if self.tracer is not None:
                 seed_origins(self.tracer, scene, copy.tensors)
+            if isinstance(mode, Historian):
+                mode.name(copy.tensors, "input")
+                mode.name(scene.model.parameters, "parameter")
+                mode.name(scene.model.buffers(), "buffer")
+            if variation.in_float64:
+                copy.batch = batches.map_leaves(copy.batch, lambda _, leaf: widened(leaf))
             micro.rng.restore()
             if variation.other_draws:
                 micro.rng.diverge()
@@ -166,14 +184,20 @@ class _Replay:
                 raise
             finally:
                 self.result.uses_half = mode.uses_half
+                self.result.operands = (mode.operands or []) if isinstance(mode, Historian) else []
             self._judge(mode, buffers)
 
     def _mode(self) -> ReplayMode:
         variation = self.variation
+        if variation.in_float64:
+            return Float64Mode(self.lockstep, self.undo_writes, variation.fill)
         if not variation.trace:
             return ReplayMode(self.lockstep, self.undo_writes, variation.fill)
         sites = SiteFinder(self.scene.model, self.scene.step.function, self._run_step.__code__)
-        if variation.cure is None:
+        if variation.history_of is not None:
+            self.tracer = Historian(self.lockstep, self.undo_writes, variation.fill, sites)
+            self.tracer.target = variation.history_of.key
+        elif variation.cure is None:
             self.tracer = Tracer(self.lockstep, self.undo_writes, variation.fill, sites)
         else:
             self.tracer = Healer(self.lockstep, self.undo_writes, variation.fill, sites)
@@ -223,6 +247,8 @@ class _Replay:
         reading.inspect_gradients(gradients)
         result.has_allocated, result.has_gradients = mode.has_allocated, bool(gradients)
         result.gradients_are_zero = self.variation.runs_to_end and reading.grad_norm == 0
+        if self.variation.keeps_gradients:
+            result.gradients = [None if p.grad is None else p.grad.detach().cpu() for p in self.scene.parameters]
         if result.check is not None:
             return
         reading.spoiled_buffers = buffers.spoiled()

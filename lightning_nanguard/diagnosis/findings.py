@@ -13,7 +13,9 @@ from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.tensors import Kind, comparable, describe, first_index_of, nonfinite
 from lightning_nanguard.checks.failure import LargestGradient, Poison
 from lightning_nanguard.checks.window import NotKept
+from lightning_nanguard.diagnosis.tracing.lineage import Event, Symptom
 from lightning_nanguard.diagnosis.tracing.origins import Origin
+from lightning_nanguard.diagnosis.tracing.sites import Site
 from lightning_nanguard.incident import Phase
 
 
@@ -43,9 +45,9 @@ class TracedFinding:
         return "parameter" if root.source == "parameter" else "buffer"  # or a plain attribute
 
     @property
-    def key(self) -> Any:
-        """Equal for repeats of one fault."""
-        return self.origin.root.key
+    def key(self) -> str:
+        """Equal for repeats of one fault. One line is one fault, whichever layer runs it."""
+        return _key_of(self.origin.root)
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,16 @@ class InputFinding:
     total: int = 0
     description: str = ""
     is_half: bool = False
+    family: str = ""
+    """The path without the place in a list of samples, so that one fault has one name."""
     first_index: tuple[int, ...] = ()
     columns: tuple[int, ...] = ()
     """For a table, the positions along its last dimension that hold a bad value."""
     phase: Phase = "input"
 
     @property
-    def key(self) -> Any:
-        return self.path
+    def key(self) -> str:
+        return self.family or self.path
 
     @classmethod
     def of(cls, path: str, kind: Kind, tensor: Tensor | None) -> "InputFinding":
@@ -87,7 +91,7 @@ class NormFinding:
     phase: Phase = "grad_norm"
 
     @property
-    def key(self) -> Any:
+    def key(self) -> str:
         return self.largest.parameter
 
 
@@ -105,7 +109,7 @@ class StateFinding:
         return "buffer" if self.poison.check == "buffer" else "parameter"
 
     @property
-    def key(self) -> Any:
+    def key(self) -> str:
         return self.poison.tensor
 
 
@@ -118,8 +122,8 @@ class UpdateFinding:
     phase: Phase = "optimizer"
 
     @property
-    def key(self) -> Any:
-        return self.origin.root.key
+    def key(self) -> str:
+        return _key_of(self.origin.root)
 
 
 Finding = UpdateFinding | TracedFinding | InputFinding | NormFinding | StateFinding
@@ -198,12 +202,45 @@ class Unknown(Enum):
 
 
 @dataclass(frozen=True)
+class Cause:
+    """Where the guilty op's bad operand came from."""
+
+    symptom: Symptom
+    kind: Event | Literal["data", "weights", "op"]
+    site: Site | None = None
+    tensor: str | None = None
+    peak: float = 0.0
+
+
+@dataclass(frozen=True)
+class Patch:
+    """An edit of the user's file with which the bad step is finite and a good batch is unchanged."""
+
+    diff: str
+    root: str
+    """The folder that the diff's paths start from."""
+
+
+@dataclass(frozen=True)
+class Insight:
+    """What further replays showed of a culprit, when it was first seen."""
+
+    cause: Cause | None = None
+    fails_in_float64: bool | None = None
+    patch: Patch | None = None
+    cures: tuple[Literal["float32", "math_attention"], ...] = ()
+    """The settings with which the step is finite."""
+    is_diverging: bool = False
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """The cause of one incident, the same on every rank."""
 
     finding: Finding | None = None
     rank: int = 0
     rows: Rows = field(default_factory=Rows)
+    insight: Insight = field(default_factory=Insight)
     reproduced: bool | None = None
     uses_half: bool = False
     """Whether the replay computed in float16 or bfloat16."""
@@ -228,6 +265,13 @@ def diagnose_poison(poison: Poison, model: ModelIndex, optimizers: Sequence[Opti
     else:
         finding = StateFinding(poison, "moment" if poison.check == "optimizer" and poison.kind != "NaN" else "update")
     return Diagnosis(finding, poison.rank)
+
+
+def _key_of(origin: Origin) -> str:
+    site = origin.site
+    if site is None:
+        return origin.tensor or ""
+    return " ".join(str(part) for part in (site.node or origin.op, *site.lines[:1], site.library) if part is not None)
 
 
 def _rounds_to_zero(epsilon: Any, dtype: torch.dtype) -> bool:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_nanguard._compat.frames import TORCH_FOLDER
+from lightning_nanguard.diagnosis.findings import Insight
 from lightning_nanguard.diagnosis.tracing.operands import Operand
 from lightning_nanguard.diagnosis.tracing.origins import Origin
 from lightning_nanguard.diagnosis.tracing.sites import Site
@@ -265,8 +267,41 @@ STATE_HINTS = {
 }
 
 
-def hint_for(origin: Origin, loss_is_finite: bool) -> str:
-    """Return the advice that fits an origin."""
-    birth = Birth(origin)
-    text = next((hint.text for hint in HINTS if hint.fits(birth)), FALLBACK)
+CAUSE_HINTS = {
+    "cancellation": "Two nearly equal numbers were subtracted, and only their rounding error is left. A clamp would "
+    "hide that. Subtract the mean or take the difference first and square afterwards, as torch.var does, or compute "
+    "this part in float64.",
+    "epsilon": "The eps that should keep this from 0 is too small for the dtype, and rounds away. Compute this part in "
+    "float32, or use an eps of at least 1e-4 in float16.",
+    "underflow": "A positive value became too small for its dtype and was rounded to 0. Keep this part in log space, "
+    "with log_softmax, logsigmoid or logsumexp, or clamp the value if so small a one doesn't matter.",
+    "rounding": "A value came so close to its limit that the difference rounded to 0. Compute this part in float32, "
+    "with log1p, expm1 or logsigmoid where they fit, and keep the value further from the limit than the dtype's step.",
+    "data": "The input holds a value far beyond its usual range. Fix, clip or rescale it in the dataset.",
+    "weights": "The weights have grown until the values overflow, and a clamp would only hide that. Lower the learning "
+    "rate, lengthen the warm-up, or add weight decay, gradient clipping or a normalisation layer.",
+}
+LIBRARY_HINTS = {
+    "nothing_to_average": "Every label of this batch is ignored (-100), probably since truncation cut off all the "
+    "tokens that count. Raise the maximum length, or filter such samples out.",
+    "fully_masked_row": "A row of the attention mask hides every position, as happens for an empty or all-padding "
+    "sample. Filter such samples out, or leave one position of each row visible.",
+    "half_overflows": "This model's values are too large for float16. Train it in bfloat16 or float32.",
+}
+# These say more about one op than its cause does.
+_KEPT = ("log_of_probability", "half_overflows", "exp_overflows", "power_overflows")
+
+
+def hint_for(origin: Origin, loss_is_finite: bool, insight: Insight) -> str:
+    """Return the advice that fits an origin, and the cause behind it where that is known."""
+    birth, cause = Birth(origin), insight.cause
+    name, text = next(((hint.name, hint.text) for hint in HINTS if hint.fits(birth)), ("", FALLBACK))
+    library = None if origin.site is None else origin.site.library
+    if insight.is_diverging or (cause is not None and cause.kind == "weights"):
+        text = CAUSE_HINTS["weights"]
+    elif cause is not None and cause.kind in CAUSE_HINTS and name not in _KEPT:
+        text = CAUSE_HINTS[cause.kind] if cause.kind != "data" or cause.symptom == "large" else text
+    elif library is not None and not library.file.startswith(TORCH_FOLDER):
+        is_labels = name != "nothing_to_average" or birth.op.startswith("nll_loss")
+        text = LIBRARY_HINTS.get(name, text) if is_labels else text
     return text + HIDDEN if loss_is_finite and not birth.in_backward else text

@@ -1,9 +1,13 @@
 """Finding the culprit of a bad step: when to replay, and how the ranks do so together."""
 
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
+
+from torch import Tensor
 
 from lightning_nanguard._compat.torch import is_compiled
 from lightning_nanguard.base import batches
@@ -15,12 +19,14 @@ from lightning_nanguard.diagnosis.attempts import Attempt, Variation, attempt, r
 from lightning_nanguard.diagnosis.findings import (
     Diagnosis,
     InputFinding,
+    Insight,
     NormFinding,
     RowBasis,
     Rows,
     TracedFinding,
     Unknown,
 )
+from lightning_nanguard.diagnosis.insights import with_insight
 from lightning_nanguard.diagnosis.offenders import Offenders, Searches
 from lightning_nanguard.diagnosis.rows.finder import RowFinder
 from lightning_nanguard.rerun.scene import Scene
@@ -40,7 +46,12 @@ class Investigator:
         self.may_replay = why_no_replay is None
         self._symptoms: Counter[tuple[Any, ...]] = Counter()
         self._known: set[Any] = set()
+        self._insights: dict[str, Insight] = {}
         self.offenders = Offenders(searches)
+        self.explained: Collection[str] = ()
+        """The keys of the culprits that had their full report before a resume."""
+        self.is_diverging: Callable[[], bool] = lambda: False
+        """Says whether the figures of the latest steps point to the learning rate."""
 
     def fault_at_scale_one(self, scene: Scene, failure: Failure, scale: float) -> Failure | None:
         """Tell a fault from a GradScaler's calibration, for which this returns ``None``."""
@@ -89,7 +100,18 @@ class Investigator:
         if diagnosis.finding is not None and diagnosis.finding.key not in self._known:
             self._known.add(diagnosis.finding.key)
             self._symptoms[symptom] = 1
+            if (key := diagnosis.finding.key) not in self.explained:
+                diagnosis = self._safely(partial(with_insight, diagnosis, scene, self.is_diverging())) or diagnosis
+                self._insights[key] = diagnosis.insight
         return diagnosis
+
+    def for_last_report(self, diagnosis: Diagnosis, scene: Scene) -> Diagnosis:
+        """Complete the diagnosis of the step that ends a run, which must not be a bare repeat."""
+        if diagnosis.unknown is Unknown.REPEAT:
+            result = reproduce(scene)
+            diagnosis = self._replay(scene, result, with_rows=False)
+        known = diagnosis.finding and self._insights.get(diagnosis.finding.key)
+        return replace(diagnosis, insight=known) if known else diagnosis
 
     def name_input(self, scene: Scene, found: BadInput) -> Diagnosis:
         """Blame a non-finite input without a replay."""
@@ -160,12 +182,27 @@ def with_rows_found(diagnosis: Diagnosis, scene: Scene, failure: Attempt) -> Dia
 
 
 def _of_input(scene: Scene, path: str, kind: Kind, asks_loader: bool = True) -> Diagnosis:
-    tensor = batches.tensors_in(scene.suspect.batch).get(path)
+    tensors = batches.tensors_in(scene.suspect.batch)
+    tensor = tensors.get(path)
     if (path, kind == "NaN") in scene.usual_inputs:  # then most of the rows with such a value are innocent
         rows = Rows(RowBasis.USUAL_INPUT)
     else:
         rows = Rows() if tensor is None else RowFinder(scene, asks_loader).holding(path, tensor)
-    return Diagnosis(InputFinding.of(path, kind, tensor), scene.ranks.rank, rows)
+    finding = replace(InputFinding.of(path, kind, tensor), family=_without_list_position(path, tensors))
+    return Diagnosis(finding, scene.ranks.rank, rows)
+
+
+def _without_list_position(path: str, tensors: dict[str, Tensor]) -> str:
+    """Leave out each index of a path whose list holds the same kind of tensor again and again, one for each sample."""
+    for index in reversed(list(re.finditer(r"\[\d+\]", path))) if path in tensors else ():
+        before, after = path[: index.start()], re.sub(r"\[\]", "[0]", path[index.end() :])
+        siblings = [tensors.get(f"{before}[{number}]{after}") for number in range(3)]
+        kinds = {None if tensor is None else (tensor.dtype, tensor.dim()) for tensor in siblings}
+        is_nested_pair = before != "batch" and siblings[2] is None and len(kinds) == 2
+        is_tuple_of_fields = before == "batch" and f"batch[7]{after}" not in tensors
+        if (len(kinds) == 1 or is_nested_pair) and siblings[1] is not None and not is_tuple_of_fields:
+            path = f"{before}[]{path[index.end() :]}"
+    return path
 
 
 def _ask_for_probe(ranks: Ranks, is_wanted: bool) -> None:

@@ -56,7 +56,8 @@ class Repairer:
     def propose(self, case: Case, scene: Scene, remedy: Remedy) -> list[MicroBatch] | None:
         """Return the batches to run again, if a repair saves them, and add that repair to ``remedy``."""
         if "precision" in self.enabled and self._may_be_precision(case) and self._is_worth_trying("precision", case):
-            modules = repairs.find_float32_modules(scene) if repairs.passes_in_float32(scene) else None
+            is_curable = "float32" in case.diagnosis.insight.cures or repairs.passes_in_float32(scene)
+            modules = repairs.find_float32_modules(scene) if is_curable else None
             if modules is not None:
                 self._tries["precision", _key_of(case)] = 0
                 remedy.modules |= modules
@@ -146,14 +147,25 @@ class Repairer:
         is_bad_input = isinstance(diagnosis.finding, InputFinding)
         if "learning_rate" in off and watch and growth and watch.points_to_rate(growth) and not is_bad_input:
             return Offer("learning_rate", False, growth)
+        # A first update that is far too large leaves no trend, only a good batch that fails now.
+        is_new = scene is not None and diagnosis.finding is not None and _key_of(case) not in self._offers
+        if "learning_rate" in off and is_new and scene and growth and self._has_blown_up(case, scene):
+            self._offers[_key_of(case)] = Offer("learning_rate", False, growth)
+            return self._offers[_key_of(case)]
         if scene is not None and diagnosis.finding is not None and _key_of(case) not in self._offers:
             self._offers[_key_of(case)] = self._tested_offer(case, scene, off)
             return self._offers[_key_of(case)]
         is_final = case.plan is not None and case.plan.outcome == "raised"
         return next(filter(None, reversed(self._offers.values())), None) if is_final else None
 
+    def _has_blown_up(self, case: Case, scene: Scene) -> bool:
+        """Say whether the step fails by large values on any rows, although earlier steps were good."""
+        cause = case.diagnosis.insight.cause
+        is_large = cause is not None and cause.symptom == "large" and cause.kind != "data"
+        return is_large and scene.has_trained and case.diagnosis.rows.basis is RowBasis.EVERY_ROW
+
     def _tested_offer(self, case: Case, scene: Scene, off: set[str]) -> Offer | None:
-        if "precision" in off and self._may_be_precision(case) and repairs.passes_in_float32(scene):
+        if "precision" in off and "float32" in case.diagnosis.insight.cures:
             return Offer("precision", True)
         if "rows" not in off or not case.diagnosis.rows.rows:
             return None

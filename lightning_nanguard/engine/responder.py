@@ -56,7 +56,7 @@ class Responder:
         self.on_incident = on_incident
         self.policy = Policy(options)
         self.keeper = keeper
-        self.bundles = BundleSaver(host.model, reporter.folder)
+        self.bundles = BundleSaver(host.model, reporter.folder, ledger.incidents)
         self.find_poison = partial(find_poison, host, recorder.state_check)
         is_sharded = options.diagnose == "auto" and host.ranks.any(host.model.is_sharded)
         why_no_replay = Unknown.SHARDED if is_sharded else None if options.diagnose else Unknown.NOT_ASKED
@@ -64,6 +64,8 @@ class Responder:
         self.investigator = Investigator(
             why_no_replay, reporter.failed, "all" if self.repairer.reruns_steps else "some"
         )
+        self.investigator.explained = {incident.culprit.key for incident in ledger.incidents if incident.culprit}
+        self.investigator.is_diverging = self._is_diverging
         self.survives_errors = options.action not in ("raise", "warn")
         self.usual_infinities: set[str] | None = None
         """Known once a step has been good."""
@@ -326,6 +328,8 @@ class Responder:
             else do_nothing,
         )
         case.plan = self.policy.plan(case.fault, self.keeper.snapshots.steps)
+        if case.scene is not None and case.plan.outcome in ("raised", "stopped"):
+            case.diagnosis = self.investigator.for_last_report(case.diagnosis, case.scene)
         if case.remedy is None and case.cut is None and not added_nothing and self.policy.drops_steps:
             case.offer = self.repairer.offer(case, self.ledger.losses.get(optimizer), record.loss)
         case.run_up = self.keeper.history.run_up(optimizer, record, self.host.model)
@@ -355,7 +359,7 @@ class Responder:
                 self.has_seen_empty_batch = True
                 update.savepoint.metrics.restore_nonfinite(alone=False)
             if case.scene is not None and self.options.save_bundles:  # before a rollback replaces the weights
-                case.bundle = self.bundles.save(word(), case.scene, update.savepoint)
+                case.bundle = self.bundles.save(word(), case.scene, update.savepoint, case.diagnosis.insight.patch)
         if case.plan.restore is not None:
             self._roll_back(case, case.plan.restore)
         incident = word()
@@ -392,6 +396,10 @@ class Responder:
             self.keeper.roll_back(step, factor)
         # A snapshot can't cure a tensor that is newer than itself.
         case.is_still_poisoned = self.find_poison(rates=False) is not None
+
+    def _is_diverging(self) -> bool:
+        growths = ((watch, watch.growth(math.nan)) for watch in self.ledger.losses.values())
+        return any(growth is not None and watch.points_to_rate(growth) for watch, growth in growths)
 
     def _loss_watch(self, number: int) -> LossWatch:
         return self.ledger.losses.get(number) or self.ledger.losses.setdefault(number, LossWatch())

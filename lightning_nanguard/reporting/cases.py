@@ -24,6 +24,9 @@ class SavedBundle:
 
     path: str | None = None
     command: str = ""
+    factory: tuple[str, ...] = ()
+    """The lines of a function to complete, where the command can't build the model by itself."""
+    apply_command: str = ""
     has_weights: bool = True
     left_out: tuple[str, ...] = ()
     error: str = ""
@@ -124,6 +127,9 @@ def _notes(case: Case, options: Options | None, ranks: int) -> Iterator[text.Lin
     if not bundle.has_weights:
         yield "Bundle", "leaves out the weights, since the model is sharded."
     if bundle.left_out:
-        yield "Bundle", f"leaves out what can't be stored: {'; '.join(bundle.left_out[:3])}."
+        yield "Bundle", f"leaves out what can't be stored: {text.some_of(bundle.left_out, 2, '; ')}."
+    if bundle.apply_command:
+        yield text.APPLY, bundle.apply_command
+    yield from ((text.FACTORY, line) for line in bundle.factory)
     if bundle.command:
         yield text.COMMAND, bundle.command

@@ -4,12 +4,14 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from lightning_nanguard._compat.frames import TORCH_FOLDER
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.text import Line as Evidence
 from lightning_nanguard.base.text import some_of
 from lightning_nanguard.diagnosis.findings import (
     Diagnosis,
     InputFinding,
+    Insight,
     NormFinding,
     Reach,
     RowBasis,
@@ -30,6 +32,12 @@ _NOT_COMPUTED = {
     "kernel": "written by a kernel outside torch's own ops",
 }
 _SHOWN_SAMPLES = 5
+_EVENTS = {
+    "underflow": ", where it underflowed",
+    "cancellation": ", where two nearly equal values cancelled",
+    "epsilon": ", where an eps was lost to rounding",
+    "rounding": ", where the difference was lost to rounding",
+}
 _ROWS = {
     RowBasis.IN_INPUT: "{rows} of {batch}",
     RowBasis.CONFIRMED: "{rows} of {batch}, confirmed by replay",
@@ -57,15 +65,16 @@ def culprit_of(diagnosis: Diagnosis, model: ModelIndex) -> Culprit | None:
     if finding is None:
         return None
     if isinstance(finding, TracedFinding):
-        fields, evidence = _traced(finding, model)
+        fields, evidence = _traced(finding, diagnosis.insight, model)
     elif isinstance(finding, UpdateFinding):
         poison = finding.poison
-        fields, evidence = _traced(TracedFinding(finding.origin, Reach("output", poison.tensor)), model)
+        fields, evidence = _traced(TracedFinding(finding.origin, Reach("output", poison.tensor)), Insight(), model)
         fields |= {"module": model.owner_of(poison.owner or ""), "tensor": poison.tensor}
     elif isinstance(finding, InputFinding):
         was_cast = finding.is_half and finding.kind != "NaN"
         fields = {"tensor": finding.path, "hint": STATE_HINTS["input_cast" if was_cast else "input"]}
-        why = f"{finding.bad} of its {finding.total} values are {finding.kind} ({finding.description})"
+        verb = "is" if finding.bad == 1 else "are"
+        why = f"{finding.bad} of its {finding.total} values {verb} {finding.kind} ({finding.description})"
         evidence = [("Why", why + _place_in_input(finding))] if finding.total else []
     elif isinstance(finding, NormFinding):
         name = finding.largest.parameter
@@ -74,18 +83,20 @@ def culprit_of(diagnosis: Diagnosis, model: ModelIndex) -> Culprit | None:
     else:
         module = None if finding.poison.owner is None else model.owner_of(finding.poison.owner)
         fields, evidence = {"module": module, "tensor": finding.poison.tensor, "hint": STATE_HINTS[finding.cause]}, []
-    rows = diagnosis.rows
+    rows, patch = diagnosis.rows, diagnosis.insight.patch
     return Culprit(
         phase=finding.phase,
         rank=diagnosis.rank,
         rows=rows.rows,
         samples=rows.indices,
-        evidence=(*evidence, *_rows(rows)),
+        patch=None if patch is None else patch.diff,
+        key=finding.key,
+        evidence=(*evidence, *_rows(rows), *_cures(diagnosis.insight)),
         **fields,
     )
 
 
-def _traced(finding: TracedFinding, model: ModelIndex) -> tuple[dict[str, Any], list[Evidence]]:
+def _traced(finding: TracedFinding, insight: Insight, model: ModelIndex) -> tuple[dict[str, Any], list[Evidence]]:
     origin = finding.origin.root
     site = origin.site
     if site is None:
@@ -99,9 +110,43 @@ def _traced(finding: TracedFinding, model: ModelIndex) -> tuple[dict[str, Any], 
         "op": _op_name(origin),
         "file": line and line.file,
         "line": line and line.number,
-        "hint": hint_for(origin, loss_is_finite=finding.reach.what == "gradients"),
+        "hint": hint_for(origin, loss_is_finite=finding.reach.what == "gradients", insight=insight),
     }
-    return fields, [*_places(site), ("Why", _why(origin)), ("Path", _path(finding)), *_ignored(finding)]
+    return fields, [
+        *_places(site),
+        ("Why", _why(origin)),
+        *_cause(insight),
+        ("Path", _path(finding)),
+        *_ignored(finding),
+    ]
+
+
+def _line_of(site: Site | None) -> str:
+    """Return a site's line in brackets: a library's where the op lies in one, and otherwise the user's."""
+    if site is None:
+        return ""
+    is_in_library = site.library is not None and not site.library.file.startswith(TORCH_FOLDER)
+    line = site.library if is_in_library or not site.lines else site.lines[0]
+    return f" ({line})" if line else ""
+
+
+def _cause(insight: Insight) -> Iterator[Evidence]:
+    cause, sentences = insight.cause, []
+    if cause is not None:
+        value = {"zero": "0", "negative": "negative value", "large": "large value"}[cause.symptom]
+        place = cause.tensor if cause.site is None else f"{cause.site.op.strip('_')}{_line_of(cause.site)}"
+        detail = f", which reaches {cause.peak:.3g}" if cause.symptom == "large" else _EVENTS.get(cause.kind, "")
+        sentences.append(f"The {value} goes back to {place}{detail}.")
+    if insight.fails_in_float64 is not None:
+        sentences.append("The step fails in float64 too." if insight.fails_in_float64 else "In float64 it is finite.")
+    if sentences:
+        yield "Cause", " ".join(sentences)
+
+
+def _cures(insight: Insight) -> Iterator[Evidence]:
+    settings = {"float32": "in float32", "math_attention": "under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"}
+    if insight.cures:
+        yield "Tested", f"a replay is finite {', and also '.join(settings[cure] for cure in insight.cures)}."
 
 
 def _place_in_input(finding: InputFinding) -> str:
@@ -190,8 +235,7 @@ def _operand(operand: Operand) -> str:
 def _where(origin: Origin) -> str:
     if origin.tensor is not None:
         return f"in {origin.tensor}"
-    line = origin.site and (origin.site.lines[0] if origin.site.lines else origin.site.library)
-    return f"in {_op_name(origin)}" + (f" ({line})" if line else "")
+    return f"in {_op_name(origin)}{_line_of(origin.site)}"
 
 
 def _path(finding: TracedFinding) -> str:

@@ -1,5 +1,6 @@
-"""The picture of a run-up: each layer's gradient norm over the steps before a failure."""
+"""The picture of a run-up: the loss, the total norm, the learning rate and each block's gradients before a failure."""
 
+import math
 from importlib.util import find_spec
 from typing import Any
 
@@ -7,9 +8,9 @@ from lightning_nanguard.base import text
 from lightning_nanguard.checks.trend import RunUp
 from lightning_nanguard.incident import Incident, title
 
-_MAX_LABELS = 24
+_MAX_ROWS = 24
 _LEAST_COLUMNS = 12
-_RED = "#e4002b"
+_RED, _GREY = "#e4002b", "#b8b8b8"
 
 
 def draw(incident: Incident, run_up: RunUp) -> Any:
@@ -21,65 +22,83 @@ def draw(incident: Incident, run_up: RunUp) -> Any:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 11}):
-        figure = Figure(figsize=(9, min(8.5, 3.2 + 0.22 * len(run_up.layers))), dpi=100, layout="constrained")
-        (top, corner), (heat, legend) = figure.subplots(2, 2, height_ratios=(1, 3), width_ratios=(40, 1))
-        corner.axis("off")
-        top.sharex(heat)
-        top.plot(np.where(np.isfinite(run_up.losses), run_up.losses, np.nan), marker=".", color="#333333")
-        top.set_ylabel("loss")
-        top.tick_params(labelbottom=False)
-        top.axvline(len(run_up.steps) - 1, color=_RED)
-        culprit = "unknown" if incident.culprit is None else title(incident.culprit)
-        figure.suptitle(f"Step {incident.global_step}: {_clip(culprit, 80)}", fontsize=11, fontweight="bold")
-        image = _draw_norms(heat, run_up)
-        figure.colorbar(image, cax=legend, label="log10 of the gradient norm")
-        legend.set_visible(image.get_array().count() > 0)
-        last = len(run_up.steps) - 1
-        heat.set_xlim(min(0, last - _LEAST_COLUMNS) - 0.5, last + 0.5)
-        _label_axes(heat, run_up, incident)
+    blocks = blocks_of(list(run_up.layers))
+    totals = [math.hypot(*column) for column in zip(*run_up.layers.values(), strict=True)]
+    curves = {"loss": run_up.losses, "gradient\nnorm": totals, "learning\nrate": run_up.learning_rates}
+    height = max(1.0, 0.2 * len(blocks))
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 10}):
+        figure = Figure(figsize=(9, 3.7 + height), dpi=100, layout="constrained")
+        *lines, heat = figure.subplots(4, 1, height_ratios=(0.8, 0.8, 0.8, height), sharex=True)
+        for axes, (name, values) in zip(lines, curves.items(), strict=True):
+            _draw_curve(axes, name, values)
+        culprit = incident.summary if incident.culprit is None else title(incident.culprit)
+        figure.suptitle(f"Step {incident.global_step}: {_clip(text.printable(culprit), 90)}", fontweight="bold")
+        image = _draw_blocks(heat, run_up, blocks, guilty_block(blocks, incident))
+        bar = figure.colorbar(image, ax=heat, ticks=[-2, 0, 2], aspect=8 * height, pad=0.01)
+        bar.ax.set_yticklabels(["1/100", "as before", "100 times"])
         canvas = FigureCanvasAgg(figure)
         canvas.draw()
         return np.asarray(canvas.buffer_rgba())[..., :3].copy()
 
 
-def _draw_norms(axes: Any, run_up: RunUp) -> Any:
+def blocks_of(layers: list[str]) -> dict[str, list[str]]:
+    """Group layers under the longest prefixes of their names that fit the picture, and neighbours if need be."""
+    blocks: dict[str, list[str]] = {}
+    for depth in range(1, max(name.count(".") for name in layers) + 2):
+        finer: dict[str, list[str]] = {}
+        for name in layers:
+            finer.setdefault(".".join(name.split(".")[:depth]), []).append(name)
+        if len(finer) > _MAX_ROWS and len(blocks) > _MAX_ROWS // 4:
+            break
+        blocks = finer
+    names, merged = list(blocks), {}
+    size = math.ceil(len(names) / _MAX_ROWS)
+    for group in (names[start : start + size] for start in range(0, len(names), size)):
+        label = group[0] if len(group) == 1 else f"{group[0]} to {group[-1].rpartition('.')[2]}"
+        merged[label] = [layer for name in group for layer in blocks[name]]
+    return merged
+
+
+def guilty_block(blocks: dict[str, list[str]], incident: Incident) -> str | None:
+    """Return the one block that holds the culprit's module. A module without weights may lie in none."""
+    module = (incident.culprit and incident.culprit.module) or ""
+    inside = [label for label, layers in blocks.items() if any(f"{name}.".startswith(f"{module}.") for name in layers)]
+    around = [label for label in blocks if module.startswith(f"{label}.")]
+    found = inside or around
+    return found[0] if module and len(found) == 1 else None
+
+
+def _draw_curve(axes: Any, name: str, values: list[float]) -> None:
+    finite = [value for value in values if math.isfinite(value)]
+    axes.plot([value if math.isfinite(value) else math.nan for value in values], marker=".", color="#333333")
+    if finite and min(finite) > 0 and max(finite) > 100 * min(finite):
+        axes.set_yscale("log")
+    axes.set_ylabel(name, rotation=0, ha="right", va="center")
+    axes.axvline(len(values) - 1, color=_RED)
+
+
+def _draw_blocks(axes: Any, run_up: RunUp, blocks: dict[str, list[str]], guilty: str | None) -> Any:
+    """Draw each block's gradient norm as a multiple of what it was at the start of the run-up."""
+    import matplotlib
     import numpy as np
 
-    norms = np.array(list(run_up.layers.values()))
-    is_bad = ~np.isfinite(norms)
-    logs = np.ma.log10(np.ma.masked_array(np.where(is_bad, 0, norms), is_bad))
-    image = axes.imshow(logs, aspect="auto", interpolation="nearest", cmap="viridis")
-    overlay = np.zeros((*norms.shape, 4))
-    overlay[is_bad] = (0.89, 0, 0.17, 1)
-    axes.imshow(overlay, aspect="auto", interpolation="nearest")
-    return image
-
-
-def _guilty_rows(names: list[str], module: str | None) -> list[int]:
-    """An op in a module without weights is marked by the layers of its parent."""
-    while module:
-        if rows := [row for row, name in enumerate(names) if f"{name}.".startswith(f"{module}.")]:
-            return rows
-        module = module.rpartition(".")[0]
-    return []
-
-
-def _label_axes(axes: Any, run_up: RunUp, incident: Incident) -> None:
-    names, last = list(run_up.layers), len(run_up.steps) - 1
+    with np.errstate(all="ignore"):
+        norms = np.array([np.hypot.reduce([run_up.layers[name] for name in layers]) for layers in blocks.values()])
+        usual = np.median(norms[:, : max(1, (norms.shape[1] - 1) // 3)], axis=1, keepdims=True)
+        ratios = np.where(np.isfinite(norms), np.nan_to_num(np.log10(norms / usual)).clip(-2, 2), np.nan)
+    colours = matplotlib.colormaps["PuOr_r"].with_extremes(bad=_GREY)
+    image = axes.imshow(ratios, aspect="auto", interpolation="nearest", cmap=colours, vmin=-2, vmax=2)
+    last = len(run_up.steps) - 1
+    axes.set_xlim(min(0, last - _LEAST_COLUMNS) - 0.5, last + 0.5)
     columns = list(range(last, -1, -max(1, round(len(run_up.steps) / 8))))
-    axes.set_xticks(columns, [f"{run_up.steps[i]}" + ("\nbad" if i == last else "") for i in columns])
-    axes.get_xticklabels()[0].set_color(_RED)
-    axes.set_xlabel("global step (red: NaN or Inf)")
-
-    guilty = _guilty_rows(names, None if incident.culprit is None else incident.culprit.module)
-    spacing = -(-len(names) // _MAX_LABELS)
-    rows = [row for row in range(0, len(names), spacing) if not guilty or abs(row - guilty[0]) >= spacing] + guilty[:1]
-    axes.set_yticks(rows, [_clip(text.printable(names[row]), 36) for row in rows])
-    if guilty:
-        axes.get_yticklabels()[-1].set(color=_RED, fontweight="bold")
-        margin = max(0.5, len(names) / 100)  # so that the frame never hides the rows inside it
-        axes.axhspan(guilty[0] - margin, guilty[-1] + margin, fill=False, edgecolor="white", linestyle="--")
+    axes.set_xticks(columns, [str(run_up.steps[column]) for column in columns])
+    axes.set_xlabel("step (each block's gradient norm against its own past; grey is NaN or Inf)")
+    axes.set_yticks(range(len(blocks)), [_clip(text.printable(label), 40) for label in blocks])
+    if guilty is not None:
+        row = list(blocks).index(guilty)
+        axes.get_yticklabels()[row].set(color=_RED, fontweight="bold")
+        axes.axhspan(row - 0.5, row + 0.5, fill=False, edgecolor=_RED, linewidth=1.5)
+    return image
 
 
 def _clip(label: str, length: int) -> str:

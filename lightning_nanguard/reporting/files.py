@@ -6,9 +6,10 @@ import posixpath
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import fsspec
@@ -72,6 +73,13 @@ class Folder:
         entries = filesystem.ls(root, detail=True) if filesystem.exists(root) else []
         return {posixpath.basename(entry["name"]): entry["size"] for entry in entries}
 
+    def save_text(self, name: str, text: str) -> str:
+        """Write a small file, and return its path."""
+        filesystem, root = self._location
+        filesystem.makedirs(root, exist_ok=True)
+        filesystem.pipe_file(posixpath.join(root, name), text.encode())
+        return posixpath.join(self.url, name)
+
     def save_bundle(self, bundle: dict[str, Any], stem: str) -> str:
         """Write atomically, within the limits, and return the path."""
         filesystem, root = self._location
@@ -112,27 +120,31 @@ def _part_number(path: str, journal: str = JOURNAL) -> int | None:
     return match and int(match[1] or 0)
 
 
-def find_journals(url: str) -> Iterator[tuple[str, bytes]]:
-    """Yield the path and contents of a journal, or of every journal below a folder."""
+def find_journals(url: str) -> dict[str, Iterator[Incident | str]]:
+    """Return a reader for each run's journal below a folder or URL, by the run's folder. See :func:`read_journal`."""
     filesystem, root = Folder(url)._location
     if not filesystem.exists(root):
         raise FileNotFoundError(f"There is nothing at {url}.")
     found = [path for path in filesystem.find(root) if path == root or _part_number(path) is not None]
-    found.sort(key=lambda path: (posixpath.dirname(path), _part_number(path) or 0))
     if not found:
         raise FileNotFoundError(f"There is no {JOURNAL} in {url}.")
-    return ((path, filesystem.cat_file(path)) for path in found)
+
+    def read(paths: list[str]) -> Iterator[Incident | str]:
+        for path in paths:
+            with filesystem.open(path, "rb") as file:
+                yield from (f"{path}: {item}" if isinstance(item, str) else item for item in read_journal(file))
+
+    found.sort(key=lambda path: (posixpath.dirname(path), _part_number(path) or 0))
+    return {folder: read(list(paths)) for folder, paths in groupby(found, posixpath.dirname)}
 
 
-def parse_journal(contents: bytes) -> tuple[list[Incident], list[str]]:
-    """Return the incidents, and what is wrong with each line that holds none."""
-    incidents, problems = [], []
-    for number, line in enumerate(contents.splitlines(), 1):
+def read_journal(lines: Iterable[bytes]) -> Iterator[Incident | str]:
+    """Yield each line's incident, or what is wrong with the line."""
+    for number, line in enumerate(lines, 1):
         try:
             if line.strip():
-                incidents.append(incident_from_dict(json.loads(line)))
+                yield incident_from_dict(json.loads(line))
         except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
-            problems.append(f"line {number} is cut short or is not JSON")
+            yield f"line {number} is cut short or is not JSON"
         except ValueError as error:
-            problems.append(f"line {number}: {error}")
-    return incidents, problems
+            yield f"line {number}: {error}"

@@ -3,7 +3,7 @@
 import logging
 import textwrap
 import warnings
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -18,12 +18,14 @@ from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.reporting import brief, console, figure, wording
 from lightning_nanguard.reporting.files import Folder
 from lightning_nanguard.reporting.loggers import ALERTS, REPEATS, Alert, Sink
+from lightning_nanguard.reporting.tally import Tally
 from lightning_nanguard.state.snapshots import Room
 
-UNTHINNED_REPEATS = 10
+UNTHINNED_REPEATS = 3
+"""Later repeats of a culprit are printed at the 4th, 16th, 64th and so on."""
 HIGH_SHARE = 0.05
 DROPS_FOR_A_SHARE = 10
-_ADVICE = "The model never learns from that data, so fix the cause."
+_ADVICE = "The model learns nothing from those, so fix the cause."
 
 
 class Reporter:
@@ -35,8 +37,9 @@ class Reporter:
         self.ledger, self.folder, self.log_step, self.rank = ledger, folder, log_step, rank
         self.sinks = sinks if rank == 0 else ()
         self._warned: set[str] = set()
-        self._causes: Counter[tuple[Any, ...]] = Counter()
-        self._explained: set[str] = set()
+        self._tally = Tally()
+        self._explained = {cause_of(incident) for incident in ledger.incidents if incident.culprit}
+        """The culprits that had their full report before a resume."""
         self._recent: deque[tuple[int, int]] = deque(maxlen=DROPS_FOR_A_SHARE)
         self._repairs: deque[tuple[int, int]] = deque(maxlen=DROPS_FOR_A_SHARE)
         self.logs_repairs = self._has_news = False
@@ -118,27 +121,22 @@ class Reporter:
                 sink.alert(Alert(ALERTS, str(incident), incident.batch_idx, lambda: None), self.log_step())
 
     def _alert(self, incident: Incident, run_up: RunUp, is_news: bool) -> None:
-        ledger = self.ledger
-        self._causes[cause_of(incident)] += 1
-        repeats = self._causes[cause_of(incident)]
-        # A repeat that wasn't replayed has no culprit, and nothing new to show.
-        was_examined = incident.culprit is not None or incident.reproduced is not None
-        is_new = repeats == 1 and (was_examined or incident.check not in self._explained)
-        self._explained.add(incident.check)
-        is_final = incident.outcome in ("stopped", "raised")
-        if is_new or is_final or is_news:
+        repeats = self._tally.add(incident).count
+        is_new = repeats == 1 and cause_of(incident) not in self._explained
+        is_thinned = repeats > UNTHINNED_REPEATS and not (repeats.bit_count() == 1 and repeats.bit_length() % 2)
+        if is_new or is_news or incident.outcome in ("stopped", "raised"):
             report = str(incident)
             console.show(incident)
-        elif repeats <= UNTHINNED_REPEATS or repeats.bit_count() == 1 or incident.outcome == "rolled_back":
+        elif not is_thinned or incident.outcome == "rolled_back":
             report = brief.one_line(incident) + (
-                f" ({repeats} like this so far)" if repeats >= UNTHINNED_REPEATS else ""
+                f" ({repeats} like this so far)" if repeats > UNTHINNED_REPEATS else ""
             )
             console.say(report)
         else:
             return
-        picture = cache(lambda: figure.draw(incident, run_up) if is_new else None)
+        picture = cache(lambda: figure.draw(incident, run_up) if is_new or is_news else None)
         is_routine = not is_new and not is_news and incident.outcome in ("skipped", "warned", "repaired")
-        alert = Alert(REPEATS if is_routine else ALERTS, report, ledger.bad_steps, picture)
+        alert = Alert(REPEATS if is_routine else ALERTS, report, self.ledger.bad_steps, picture)
         for sink in self.sinks:
             with self._writing(sink, "send an alert to"):
                 sink.alert(alert, self.log_step())
@@ -159,7 +157,7 @@ class Reporter:
             self.warn("batch objects", f"does not copy or search {path:.200}, since it looks at no more than {limits}.")
 
     def nonfinite_metric(self, name: str, is_poisoned: bool) -> None:
-        cause = "The weights are healthy, so look at the data and at how it is computed."
+        cause = "The weights hold no NaN."
         if is_poisoned:
             cause = "The weights or buffers are non-finite too."
         self.announce(
@@ -188,14 +186,15 @@ class Reporter:
             f"NaNGuard dropped {ledger.dropped_steps} of {ledger.steps} steps (bad steps: {ledger.bad_steps}, "
             f"skips: {ledger.skipped_steps}, rollbacks: {ledger.rollbacks})."
         ]
-        if ledger.repaired_steps or ledger.cuts:
+        if ledger.repaired_steps:
+            changes = {"rows left out": ledger.rows_left_out, "modules in float32": len(ledger.float32.chosen)}
+            details = ", ".join(f"{name}: {number}" for name, number in changes.items() if number)
             lines.append(
-                f"  It repaired {count(ledger.repaired_steps, 'step')} (rows left out: {ledger.rows_left_out}, modules "
-                f"in float32: {len(ledger.float32.chosen)}), and cut the learning rate {count(ledger.cuts, 'time')}."
+                f"  It repaired {count(ledger.repaired_steps, 'step')}" + (f" ({details})." if details else ".")
             )
-        examples = {cause_of(incident): incident for incident in ledger.incidents}
-        causes = [(times, examples[cause]) for cause, times in self._causes.most_common(5) if cause in examples]
-        lines += [f"  {times:>5} x {brief.cause(example)}" for times, example in causes]
+        if ledger.cuts:
+            lines.append(f"  It cut the learning rate {count(ledger.cuts, 'time')}.")
+        lines += [f"  {group}" for group in self._tally.groups()[:5]]
         if ledger.samples:
             lines += textwrap.wrap(
                 brief.offenders(ledger.samples, 50), WIDTH, initial_indent="  ", subsequent_indent="    "

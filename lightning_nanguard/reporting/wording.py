@@ -1,5 +1,7 @@
 """The sentences that say what was wrong, what the guard did, and what to do next."""
 
+import textwrap
+
 from lightning_nanguard.base.batch_copies import MAX_BYTES
 from lightning_nanguard.base.text import count
 from lightning_nanguard.checks.failure import Failure, Poison
@@ -53,7 +55,8 @@ def summary(found: Failure | Poison, error: Exception | None = None) -> str:
         others = len(set(found.parameters) - {found.owner})
         return f"{found.tensor} is {found.kind}" + (f", and {others} more parameters are affected" if others else "")
     if error is not None:
-        return f"the step raised {type(error).__name__} on a non-finite value"
+        message = textwrap.shorten(str(error)[:200], 70, placeholder=" ...")
+        return f"the step raised {type(error).__name__} on a non-finite value" + (f" ({message})" if message else "")
     sign, kind = found.sign, found.sign.kind or "not finite"
     if sign.spike is not None:
         return f"{sign.spike.name} jumped to {sign.spike.value:.3g} from a usual {sign.spike.usual:.3g}"
@@ -108,7 +111,7 @@ def action(plan: Plan, fault: Fault, lost_steps: int, options: Options) -> str:
         done = "Do not keep this model."
     else:
         done = "The step was dropped; weights, optimizer and buffers are as they were before it."
-    steps = ", ".join(map(str, plan.tried))
+    steps = ", ".join(map(str, dict.fromkeys(plan.tried)))
     tried = f"Rolling back to step {steps} did not help" if steps else "No rollback is allowed"
     why = _REASONS.get(plan.reason, "").format(in_a_row=plan.in_a_row, tried=tried, max_rollbacks=options.max_rollbacks)
     return f"{why} {done}".strip()
@@ -120,7 +123,7 @@ def next_step(plan: Plan, fault: Fault) -> str | None:
         return None
     if fault.bad_data and not fault.poisoned:
         return "The data is corrupt. Fix or filter it, or raise max_consecutive_skips."
-    return "Fix the cause that the first report names, or lower the learning rate, and resume from a checkpoint."
+    return "Fix the cause, and resume from a checkpoint."
 
 
 def snapshot_trouble(trouble: Room | str) -> str:

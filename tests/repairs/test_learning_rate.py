@@ -120,7 +120,14 @@ class Digits(L.LightningModule):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        layers = [nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(256, 10)]
+        layers = [
+            nn.Conv2d(1, 8, 3),
+            nn.LeakyReLU(0.2),
+            nn.Conv2d(8, 16, 3),
+            nn.LeakyReLU(0.2),
+            nn.Flatten(),
+            nn.Linear(256, 10),
+        ]
         self.net = nn.Sequential(*layers)
 
     def training_step(self, batch, batch_idx):
@@ -143,5 +150,4 @@ def test_cnn_on_real_digits_whose_warm_up_goes_too_high():
     for guards in ([], [NaNGuard(repair=True)]):
         fit(model := Digits(), data, *guards)
         accuracies.append((model.net(images[1500:]).argmax(1) == labels[1500:]).float().mean().item())
-    print(accuracies)
     assert accuracies[0] < 0.2 < 0.85 < accuracies[1]

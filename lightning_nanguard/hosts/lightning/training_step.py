@@ -125,6 +125,7 @@ def without_a_fit(model: ModelIndex, settings: dict[str, Any], position: Positio
     )
     with _quietly():
         trainer = stand_in(accelerator="cpu", devices=1, barebones=True, **settings["trainer"])
+    trainer.training = True  # some modules compute no loss in any other stage
     groups = [
         [model.parameters[name] for name in names if name in model.parameters] for names in settings["optimizers"]
     ]

@@ -1,0 +1,52 @@
+"""A run's incidents, summed up by culprit. The closing summary and ``nanguard report`` share this."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_nanguard.incident import Incident, cause_of
+from lightning_nanguard.reporting import brief
+
+
+@dataclass
+class Group:
+    """The incidents of one culprit."""
+
+    first: Incident
+    steps: list[int] = field(default_factory=list)
+    samples: Counter[int] = field(default_factory=Counter)
+    count: int = 0
+    not_replayed: int = 0
+    """Of the count, the repeats that only looked like it."""
+
+    def __str__(self) -> str:
+        unsure = f" ({self.not_replayed} only looked alike, and were not replayed)" if self.not_replayed else ""
+        return f"{self.count:>5} x {brief.cause(self.first)}{unsure}"
+
+
+class Tally:
+    """Groups incidents as they come. A repeat that was not replayed joins the latest culprit that it looks like."""
+
+    def __init__(self, keeps_steps: bool = False) -> None:
+        self.keeps_steps = keeps_steps
+        self._groups: dict[tuple[Any, ...], Group] = {}
+        self._latest: dict[str, Group] = {}
+
+    def add(self, incident: Incident) -> Group:
+        was_examined = incident.culprit is not None or incident.reproduced is not None
+        group = None if was_examined else self._latest.get(incident.check)
+        if group is not None:
+            group.not_replayed += 1
+        else:
+            group = self._groups.setdefault(cause_of(incident), Group(incident))
+        if incident.reproduced is not None:
+            self._latest[incident.check] = group
+        group.count += 1
+        if self.keeps_steps:
+            group.steps.append(incident.global_step)
+            group.samples.update((incident.culprit and incident.culprit.samples) or ())
+        return group
+
+    def groups(self) -> list[Group]:
+        """Return the groups, the largest first."""
+        return sorted(self._groups.values(), key=lambda group: group.count, reverse=True)
