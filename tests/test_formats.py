@@ -4,38 +4,51 @@ import json
 import pickle
 import re
 
+import pytest
 import torch
 
 from lightning_nanguard import NaNGuard, replay
-from lightning_nanguard.reporting.files import parse_journal
+from lightning_nanguard.reporting.files import read_journal
 from tests.support.helpers import ROOT, Net, fit, make_batches
 
 DATA = ROOT / "tests" / "data"
+OUTCOMES = {1: ["skipped", "skipped", "rolled_back"], 2: ["repaired", "rolled_back"]}
 
 
-def test_incidents_version_1():
-    contents = (DATA / "incidents-v1.jsonl").read_bytes()
-    incidents, problems = parse_journal(contents)
-    assert not problems
-    assert [incident.outcome for incident in incidents] == ["skipped", "skipped", "rolled_back"]
-    for incident, line in zip(incidents, contents.splitlines(), strict=True):
-        assert incident.to_dict().items() >= json.loads(line).items()
+def holds_all_of(stored, loaded):
+    """Later versions add keys and raise the version. Nothing else may differ."""
+    if isinstance(stored, dict):
+        return all(holds_all_of(value, loaded[key]) for key, value in stored.items() if key != "version")
+    if isinstance(stored, list):
+        return len(stored) == len(loaded) and all(map(holds_all_of, stored, loaded))
+    return stored == loaded
 
 
-def test_bundle_version_1():
-    incident = replay(DATA / "v1.bundle", Net())
+@pytest.mark.parametrize("version", [1, 2])
+def test_incidents(version):
+    lines = (DATA / f"incidents-v{version}.jsonl").read_bytes().splitlines()
+    incidents = list(read_journal(lines))
+    assert [incident.outcome for incident in incidents] == OUTCOMES[version]
+    assert holds_all_of(list(map(json.loads, lines)), [incident.to_dict() for incident in incidents])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_bundle(version):
+    incident = replay(DATA / f"v{version}.bundle", Net())
     assert (incident.batch_idx, incident.culprit.op, incident.culprit.rows) == (1, "SqrtBackward0", (3,))
 
 
-def test_state_version_1():
+@pytest.mark.parametrize("version", [1, 2])
+def test_state(version):
     fit(Net(), make_batches(2)).save_checkpoint("run.ckpt")
     checkpoint = torch.load("run.ckpt", weights_only=True)
-    state = checkpoint["callbacks"]["NaNGuard"] = torch.load(DATA / "state-v1.pt", weights_only=True)
+    state = checkpoint["callbacks"]["NaNGuard"] = torch.load(DATA / f"state-v{version}.pt", weights_only=True)
     torch.save(checkpoint, "run.ckpt")
     guard = NaNGuard()
     fit(Net(), make_batches(2), guard, ckpt_path="run.ckpt")
-    assert guard.state_dict().items() >= state.items()
-    assert (len(guard.incidents), state["rollbacks"], state["lr_factor"]) == (3, 1, 0.5)
+    assert state["version"] == version
+    assert holds_all_of(state, guard.state_dict())
+    assert [incident.outcome for incident in guard.incidents] == OUTCOMES[version]
 
 
 def test_checkpoint_of_release_0_1_0():

@@ -30,8 +30,9 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, step: int, reading: Reading, optimizer: Optimizer | None) -> "Record":
-        rate = readable_rate(optimizer.param_groups[0]) if optimizer is not None and optimizer.param_groups else None
-        return cls(step, reading.loss, math.nan if rate is None else rate, reading.parameters, reading.norms)
+        rates = [] if optimizer is None else map(readable_rate, optimizer.param_groups)
+        highest = max((rate for rate in rates if rate is not None), default=math.nan)
+        return cls(step, reading.loss, highest, reading.parameters, reading.norms)
 
 
 class Trend(NamedTuple):

@@ -277,9 +277,13 @@ CAUSE_HINTS = {
     "with log_softmax, logsigmoid or logsumexp, or clamp the value if so small a one doesn't matter.",
     "rounding": "A value came so close to its limit that the difference rounded to 0. Compute this part in float32, "
     "with log1p, expm1 or logsigmoid where they fit, and keep the value further from the limit than the dtype's step.",
-    "data": "The input holds a value far beyond its usual range. Fix, clip or rescale it in the dataset.",
     "weights": "The weights have grown until the values overflow, and a clamp would only hide that. Lower the learning "
     "rate, lengthen the warm-up, or add weight decay, gradient clipping or a normalisation layer.",
+}
+DATA_HINTS = {
+    "large": "The input holds a value far beyond its usual range. Fix, clip or rescale it in the dataset.",
+    "negative": "The data is negative where this op needs it positive. Shift or filter it in the dataset, and check "
+    "that no earlier step has standardised it. If such values are meant, clamp them before the op.",
 }
 LIBRARY_HINTS = {
     "nothing_to_average": "Every label of this batch is ignored (-100), probably since truncation cut off all the "
@@ -289,7 +293,7 @@ LIBRARY_HINTS = {
     "half_overflows": "This model's values are too large for float16. Train it in bfloat16 or float32.",
 }
 # These say more about one op than its cause does.
-_KEPT = ("log_of_probability", "half_overflows", "exp_overflows", "power_overflows")
+_KEPT = ("custom_backward", "log_of_probability", "half_overflows", "exp_overflows", "power_overflows")
 
 
 def hint_for(origin: Origin, loss_is_finite: bool, insight: Insight) -> str:
@@ -300,7 +304,9 @@ def hint_for(origin: Origin, loss_is_finite: bool, insight: Insight) -> str:
     if insight.is_diverging or (cause is not None and cause.kind == "weights"):
         text = CAUSE_HINTS["weights"]
     elif cause is not None and cause.kind in CAUSE_HINTS and name not in _KEPT:
-        text = CAUSE_HINTS[cause.kind] if cause.kind != "data" or cause.symptom == "large" else text
+        text = CAUSE_HINTS[cause.kind]
+    elif cause is not None and cause.kind == "data" and cause.symptom in DATA_HINTS and name not in _KEPT:
+        text = DATA_HINTS[cause.symptom]
     elif library is not None and not library.file.startswith(TORCH_FOLDER):
         is_labels = name != "nothing_to_average" or birth.op.startswith("nll_loss")
         text = LIBRARY_HINTS.get(name, text) if is_labels else text

@@ -10,10 +10,12 @@ from typing import Any
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lightning_nanguard.base import batches
 from lightning_nanguard.diagnosis.attempts import Variation, attempt
 from lightning_nanguard.diagnosis.findings import Cause, Diagnosis, Insight, RowBasis, TracedFinding
 from lightning_nanguard.diagnosis.patches.trials import find_patch
 from lightning_nanguard.diagnosis.repairs import passes, passes_in_float32
+from lightning_nanguard.diagnosis.rows.finder import RowFinder
 from lightning_nanguard.diagnosis.tracing.lineage import symptom_of, trace_back
 from lightning_nanguard.diagnosis.tracing.origins import Origin
 from lightning_nanguard.rerun.float64 import with_float64_weights
@@ -33,7 +35,7 @@ def with_insight(diagnosis: Diagnosis, scene: Scene, is_diverging: bool = False)
     is_hidden_by_edit = cause is not None and (
         cause.kind in ("cancellation", "weights") or (is_diverging and cause.symptom == "large")
     )
-    patch = None if is_hidden_by_edit else find_patch(origin, scene, diagnosis.rank)
+    patch = None if is_hidden_by_edit else find_patch(origin, _with_good_batch(scene, diagnosis), diagnosis.rank)
     cures = tuple(_cures(diagnosis, origin, scene))
     is_diverging &= cause is not None and cause.symptom == "large" and cause.kind != "data"
     return replace(diagnosis, insight=Insight(cause, fails_in_float64, patch, cures, is_diverging))
@@ -59,7 +61,8 @@ def _cause_of(origin: Origin, scene: Scene, fails_in_float64: bool | None) -> Ca
     source = trace_back(operand, symptom)
     if source.tensor is not None:
         has_grown = source.source == "parameter" and symptom == "large"
-        kind: Any = "data" if source.source == "input" else "weights" if has_grown else "op"
+        is_data = source.source == "input" and (symptom != "large" or _is_unusual(source.tensor, source.peak, scene))
+        kind: Any = "data" if is_data else "weights" if has_grown else "op"
         return Cause(symptom, kind, tensor=source.tensor, peak=source.peak)
     if source.site is None:
         return None
@@ -68,6 +71,19 @@ def _cause_of(origin: Origin, scene: Scene, fails_in_float64: bool | None) -> Ca
     if event in ("cancellation", "rounding") and symptom == "zero" and fails_in_float64 is not False:
         event = None
     return Cause(symptom, event or "op", source.site, peak=source.peak)
+
+
+def _is_unusual(path: str, peak: float, scene: Scene) -> bool:
+    """Say whether an input is far larger than it was in a good batch."""
+    usual = batches.tensors_in(scene.good and scene.good.batch).get(path)
+    return usual is not None and usual.numel() > 0 and peak > 10 * float(usual.detach().abs().max())
+
+
+def _with_good_batch(scene: Scene, diagnosis: Diagnosis) -> Scene:
+    """Where no batch has been good yet, let the bad one without its guilty rows stand for one."""
+    if scene.good is not None or not diagnosis.rows.rows or scene.ranks.size > 1:
+        return scene
+    return replace(scene, good=RowFinder(scene).without(diagnosis.rows))
 
 
 def _cures(diagnosis: Diagnosis, origin: Origin, scene: Scene) -> Iterator[Any]:

@@ -144,8 +144,10 @@ class Repairer:
         """Return the repair that is off and fits a case. Only a culprit's first steps are worth a replay."""
         off, diagnosis, scene = self.possible - self.enabled, case.diagnosis, case.scene
         growth = None if watch is None else watch.growth(loss)
-        is_bad_input = isinstance(diagnosis.finding, InputFinding)
-        if "learning_rate" in off and watch and growth and watch.points_to_rate(growth) and not is_bad_input:
+        cause = diagnosis.insight.cause
+        is_bad_input = isinstance(diagnosis.finding, InputFinding) or (cause is not None and cause.kind == "data")
+        before = None if watch is None else watch.growth(math.nan)  # this step's own loss may be an outlier's
+        if "learning_rate" in off and watch and growth and before and watch.points_to_rate(before) and not is_bad_input:
             return Offer("learning_rate", False, growth)
         # A first update that is far too large leaves no trend, only a good batch that fails now.
         is_new = scene is not None and diagnosis.finding is not None and _key_of(case) not in self._offers

@@ -42,7 +42,7 @@ def cut_line(cut: Cut, lost_steps: int) -> str:
 def offer_line(offer: Offer) -> str:
     tested = "A replay tested that." if offer.is_tested else "No replay tested that."
     if offer.growth is not None:
-        benefit = f"roll back and lower the learning rate, which looks too high: {_growth(offer.growth)}"
+        benefit = f"roll back and lower the learning rate, which may be too high: {_growth(offer.growth)}"
     elif offer.repair == "precision":
         benefit = "run only the modules that overflow in float32, in which this step is finite"
     else:

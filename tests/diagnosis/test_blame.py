@@ -128,6 +128,7 @@ def test_raw_kernel(layers, expected):
     x[3, 0] = -1
     culprit = diagnose(model, lambda x: model(x).mean(), x).culprit
     assert (culprit.module, culprit.phase, culprit.op) == expected
+    assert ("Triton" in culprit.hint) == (culprit.op != "log")
 
 
 class Bare(torch.Tensor):
@@ -155,6 +156,7 @@ def test_infinity_from_before_the_step(is_buffer, values, is_blamed):
     model.register_buffer("scale", torch.tensor(values)) if is_buffer else setattr(model, "scale", torch.tensor(values))
     culprit = diagnose(model, lambda x: (model.scale * x * model.weight).sum(), torch.zeros(2)).culprit
     assert (culprit.tensor, culprit.op) == (("scale", None) if is_blamed else (None, "mul"))
+    assert ("before the step began" in culprit.hint) == is_blamed
 
 
 class Moments:

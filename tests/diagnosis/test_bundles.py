@@ -174,7 +174,7 @@ class Marker:
         (lambda path: path.write_text("hello"), "is not a bundle"),
         (lambda path: torch.save({"state_dict": {}}, path), "is not a bundle"),
         (lambda path: torch.save(Marker(), path), "is not a bundle"),
-        (lambda path: torch.save(torch.load(path) | {"version": 2}, path), "upgrade lightning-nanguard"),
+        (lambda path: torch.save(torch.load(path) | {"version": 99}, path), "upgrade lightning-nanguard"),
         (lambda path: torch.save(torch.load(path) | {"weights": {}}, path), "only the model has the parameter"),
     ],
 )

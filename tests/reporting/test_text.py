@@ -39,7 +39,7 @@ def test_flood_is_thinned_and_the_records_stay_bounded(capsys):
     guard = Counting(max_consecutive_skips=1000)
     fit(Net(), make_batches(1) + make_batches(1, [0]) * 400, guard)
     console = capsys.readouterr().err
-    assert (console.count("Culprit"), console.count("; again the input")) == (1, 14)
+    assert (console.count("Culprit"), console.count("; again the input")) == (1, 6)
     assert (guard.calls, len(guard.incidents)) == (400, 256)
     assert (guard.incidents[0].batch_idx, guard.incidents[-1].batch_idx) == (1, 400)
     with open("nanguard/incidents.jsonl") as file:

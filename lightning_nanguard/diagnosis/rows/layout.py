@@ -99,7 +99,10 @@ def guess_layout(batch: Any, good_batch: Any = None) -> Layout | None:
     shapes = _shapes(leaves)
     if not shapes or not _has_plain_tensors(leaves) or any(path.endswith(".batch_sizes") for path in shapes):
         return None  # a PackedSequence interleaves its rows
-    varying = {path: shape for path, shape in shapes.items() if not _is_same(leaves[path], good.get(path))} or shapes
+    # A vector that was the same in a good batch belongs to no sample, like the ids of the channels.
+    varying = {
+        path: shape for path, shape in shapes.items() if len(shape) > 1 or not _is_same(leaves[path], good.get(path))
+    } or shapes
     leading = Counter(shape[0] for shape in varying.values()).most_common()
     for size, _ in leading:
         if all(size in shape[:2] for shape in varying.values()):  # the second, in a sequence-first tensor

@@ -129,7 +129,18 @@ def symptom_of(origin: Origin) -> tuple[int, Symptom] | None:
         return None
     position = operands[-1][0] if op in ("div", "xlogy") else 0
     value = origin.operands[position].value
-    if value is not None and op in ("div", "reciprocal", "rsqrt", "log", "log2", "log10", "xlogy", "pow", "sqrt"):
+    if value is not None and op in (
+        "div",
+        "reciprocal",
+        "rsqrt",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "xlogy",
+        "pow",
+        "sqrt",
+    ):
         if value == 0:
             return position, "zero"
         if value < 0 and origin.kind == "NaN":

@@ -1,0 +1,30 @@
+"""The picture groups a deep model by block, and marks only what is guilty."""
+
+import pytest
+
+from lightning_nanguard import Culprit, Incident
+from lightning_nanguard.reporting.figure import blocks_of, guilty_block
+
+LORA = [f"model.layers.{i}.attention.{part}.lora_{half}" for i in range(30) for part in "qv" for half in "AB"]
+
+
+def test_deep_model_is_grouped_by_block():
+    blocks = blocks_of(LORA)
+    assert list(blocks)[:2] == ["model.layers.0 to 1", "model.layers.2 to 3"]
+    assert [layer for layers in blocks.values() for layer in layers] == LORA
+
+
+@pytest.mark.parametrize(
+    ("layers", "module", "expected"),
+    [
+        (LORA, "model.layers.3.attention", "model.layers.2 to 3"),
+        (LORA, "model.norm", None),
+        (LORA, "", None),
+        (["layers.0", "layers.2"], "layers.1", None),
+        (["layers.0", "layers.2"], "layers.2", "layers.2"),
+    ],
+)
+def test_only_the_block_that_holds_the_culprit_is_marked(layers, module, expected):
+    culprit = Culprit(phase="forward", module=module)
+    incident = Incident(epoch=0, global_step=0, batch_idx=0, check="loss", outcome="skipped", culprit=culprit)
+    assert guilty_block(blocks_of(layers), incident) == expected
