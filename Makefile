@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 PYTEST := "$(BIN)/python" -m pytest
 
-.PHONY: demo test lint bench soak test-deepspeed test-s3 test-libraries test-large test-pretrained test-oldest packages screenshot
+.PHONY: demo test lint bench soak test-deepspeed test-s3 test-libraries test-trl test-large test-pretrained test-oldest test-newest gpu packages screenshot
 
 $(VENV)/.nanguard-base:
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
@@ -47,6 +47,9 @@ test-libraries:
 	test -x "$(LIBRARIES)/bin/python" || $(PYTHON) -m venv "$(LIBRARIES)"
 	"$(LIBRARIES)/bin/python" -m pip install --quiet "$(TORCH)" --editable ".[libraries]"
 	"$(LIBRARIES)/bin/python" -m pytest -m slow tests/test_libraries.py
+
+test-trl: $(VENV)/.nanguard-with-test $(VENV)/.nanguard-with-trl
+	$(PYTEST) -m slow tests/stacks
 
 test-large: $(VENV)/.nanguard-with-test
 	$(PYTEST) -m slow tests/harm

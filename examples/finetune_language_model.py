@@ -1,14 +1,11 @@
 """Fine-tune distilgpt2 on answers alone. One prompt fills the whole context, which leaves its loss no token.
 
-Needs `pip install transformers`, and downloads the model.
+Needs `pip install transformers accelerate tensorboard`, and downloads the model. Then: tensorboard --logdir finetuned
 """
 
-import lightning as L
-import torch
-from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-from lightning_nanguard import NaNGuard
+from lightning_nanguard import TransformersGuard
 
 NAME, CONTEXT = "distilbert/distilgpt2", 16
 PAIRS = [
@@ -19,26 +16,16 @@ PAIRS = [
 ]
 
 
-class Answerer(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.language_model = AutoModelForCausalLM.from_pretrained(NAME).train()
-
-    def training_step(self, batch, batch_idx):
-        return self.language_model(**batch).loss
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=5e-5)
-
-
 def encode(tokenizer, prompt, answer):
-    batch = tokenizer(prompt + answer, truncation=True, max_length=CONTEXT, return_tensors="pt")
-    batch["labels"] = batch["input_ids"].clone()
-    batch["labels"][:, : len(tokenizer(prompt)["input_ids"])] = -100
-    return batch
+    tokens = tokenizer(prompt + answer, truncation=True, max_length=CONTEXT)["input_ids"]
+    prompt_length = len(tokenizer(prompt)["input_ids"])
+    return {"input_ids": tokens, "labels": [-100 if i < prompt_length else token for i, token in enumerate(tokens)]}
 
 
 if __name__ == "__main__":
-    tokenizer = AutoTokenizer.from_pretrained(NAME)
-    loader = DataLoader([encode(tokenizer, *pair) for pair in PAIRS], batch_size=None)
-    L.Trainer(callbacks=[NaNGuard()], max_epochs=1, devices=1, enable_checkpointing=False).fit(Answerer(), loader)
+    tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
+    arguments = TrainingArguments(
+        "finetuned", per_device_train_batch_size=1, num_train_epochs=1, logging_steps=1, report_to="tensorboard"
+    )
+    data = [encode(tokenizer, *pair) for pair in PAIRS]
+    Trainer(model, arguments, train_dataset=data, callbacks=[TransformersGuard()]).train()

@@ -10,8 +10,21 @@ if TYPE_CHECKING:
     from lightning_nanguard.loop import LoopGuard
     from lightning_nanguard.offline import diagnose, replay
     from lightning_nanguard.rerun.sandbox import is_replaying
+    from lightning_nanguard.transformers_callback import TransformersGuard
+    from lightning_nanguard.watching import watch
 
-__all__ = ["Culprit", "Incident", "LoopGuard", "NaNGuard", "NonFiniteError", "diagnose", "is_replaying", "replay"]
+__all__ = [
+    "Culprit",
+    "Incident",
+    "LoopGuard",
+    "NaNGuard",
+    "NonFiniteError",
+    "TransformersGuard",
+    "diagnose",
+    "is_replaying",
+    "replay",
+    "watch",
+]
 
 # Every Trainer() imports this package for its entry point, so names load on first use.
 _MODULES = {
@@ -21,9 +34,11 @@ _MODULES = {
     "LoopGuard": "loop",
     "NaNGuard": "callback",
     "NonFiniteError": "incident",
+    "TransformersGuard": "transformers_callback",
     "diagnose": "offline",
     "is_replaying": "rerun.sandbox",
     "replay": "offline",
+    "watch": "watching",
 }
 
 

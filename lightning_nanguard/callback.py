@@ -144,6 +144,12 @@ class NaNGuard(_Callback):
     def on_incident(self, incident: Incident) -> None:
         """Override this to act on each incident. It is called on every rank, after the recovery."""
 
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """Refuse a ``transformers.Trainer``, the only caller of this hook."""
+        raise TypeError("NaNGuard is for Lightning. Pass lightning_nanguard.TransformersGuard() to this Trainer.")
+
+    on_train_begin = on_init_end  # the first event after add_callback
+
     @property
     @override
     def state_key(self) -> str:

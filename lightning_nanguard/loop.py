@@ -2,12 +2,14 @@
 
 import atexit
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from lightning_nanguard._compat.accelerate import is_prepared_optimizer
 from lightning_nanguard.base.model import ModelLike
 from lightning_nanguard.engine.engine import Barrier, Engine
 from lightning_nanguard.hosts.loggers import sink_for
@@ -33,6 +35,8 @@ class LoopGuard:
         scheduler: A learning rate scheduler, or a list of them, for rollbacks to rewind.
         scaler: A ``GradScaler``. ``backward`` then scales the loss, and the loop unscales as usual.
         fabric: A ``Fabric``, which then runs the backward pass and supplies the loggers.
+        accelerator: An ``Accelerator``, which then runs the backward pass, scales the loss and says when a window
+            ends. ``backward`` takes the place of ``accelerator.backward``.
         writer: A TensorBoard ``SummaryWriter``.
         **options: Any of :class:`NaNGuard`'s arguments.
 
@@ -54,11 +58,18 @@ class LoopGuard:
         scheduler: Any = None,
         scaler: Any = None,
         fabric: Any = None,
+        accelerator: Any = None,
         writer: Any = None,
         **options: Any,
     ) -> None:
         settings = Options.from_mapping(options)
-        self._host = host = LoopHost(model, optimizer, scheduler, scaler, fabric)
+        self._host = host = LoopHost(model, optimizer, scheduler, scaler, fabric, accelerator)
+        if accelerator is None and is_prepared_optimizer(optimizer):
+            message = (
+                "This optimizer comes from Accelerate, so pass `accelerator=` to LoopGuard. Without it the loss is "
+                "neither divided by the accumulation steps nor scaled."
+            )
+            warnings.warn(message, UserWarning, stacklevel=2)
         self._ledger = ledger = Ledger()
         loggers = [] if fabric is None else fabric.loggers
         sinks = [*map(sink_for, loggers), *([] if writer is None else [SummaryWriterSink(writer)])]
@@ -67,7 +78,7 @@ class LoopGuard:
         folder = Folder(settings.dirpath or default_folder)
         self._reporter = Reporter(ledger, folder, sinks, lambda: ledger.steps, host.ranks.rank)
         self._engine = Engine(settings, host, ledger, self._reporter, self._on_incident)
-        self._backward = LoopDriver(host, self._engine, ledger.rate_factor, fabric).backward
+        self._backward = LoopDriver(host, self._engine, ledger.rate_factor, fabric, accelerator).backward
         self._backward_outside_graph = torch.compiler.disable(self._backward)
 
     @property
@@ -115,14 +126,12 @@ class LoopGuard:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counters, incidents and spike statistics as plain values."""
-        return {**self._ledger.state_dict(), "global_step": self._host.updates, "batches": self._host.batches}
+        return self._ledger.state_dict() | self._host.counts()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume, before or after loading the model and the optimizer. Snapshots start afresh."""
         if load_ledger(self._ledger, state_dict):
-            counts = [state_dict.get(name) for name in ("global_step", "batches")]
-            self._host.updates, self._host.batches = (count if isinstance(count, int) else 0 for count in counts)
-            self._host.steps = self._ledger.steps
+            self._host.resume(state_dict, self._ledger.steps)
         self._engine.barrier(Barrier.RELOAD)
 
     def _on_incident(self, incident: Incident) -> None:

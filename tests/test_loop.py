@@ -1,8 +1,5 @@
 """LoopGuard in plain loops and under Fabric."""
 
-import runpy
-import sys
-
 import lightning as L
 import pytest
 import torch
@@ -11,8 +8,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lightning_nanguard import LoopGuard, NonFiniteError
 from tests.support.boards import events_in
-from tests.support.helpers import NAN, ROOT, Net, assert_identical, culprit_line, is_finite, make_batches, without
-from tests.support.hosts import Loop
+from tests.support.helpers import NAN, Net, assert_identical, is_finite, make_batches, without
+from tests.support.hosts import AcceleratedLoop, Loop
 
 
 @pytest.mark.parametrize("scale", [None, 256.0])
@@ -85,19 +82,7 @@ def test_bad_arguments():
         LoopGuard(model, [])
 
 
-@pytest.mark.parametrize(
-    ("story", "op", "evidence"),
-    [
-        ("hidden_overflow", "exp", "NaN in ExpBackward0"),
-        ("unlucky_draw", "log", "deliberate masks"),
-        ("which_division", "DivBackward0", "grew over"),
-        ("root_of_zero", "SqrtBackward0", "NaN in PowBackward0"),
-        ("clip_returns_nan", "SqrtBackward0", "Affected  variance\n"),
-    ],
-)
-def test_story_names_its_true_culprit(story, op, evidence, monkeypatch):
-    path = ROOT / "examples" / "stories" / f"{story}.py"
-    monkeypatch.setattr(sys, "argv", [str(path)])
-    (incident,) = runpy.run_path(str(path), run_name="__main__")["guard"].incidents
-    assert (incident.culprit.op, incident.culprit.file, incident.culprit.line) == (op, str(path), culprit_line(path))
-    assert evidence in str(incident)
+def test_prepared_optimizer_without_the_accelerator_earns_a_warning():
+    loop = AcceleratedLoop()
+    with pytest.warns(UserWarning, match="pass `accelerator=`"):
+        LoopGuard(loop.model, loop.optimizer)

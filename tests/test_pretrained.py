@@ -1,6 +1,7 @@
 """Real pretrained models, which these tests download."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ import torch
 from benchmarks import models
 from benchmarks.overhead import Module
 from lightning_nanguard import NaNGuard
-from tests.support.helpers import ROOT, culprit_line, fit, is_finite, run_python
+from tests.support.boards import alerts_in, events_in
+from tests.support.helpers import ROOT, culprit_line, fit, is_finite, run_python, scaler
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +35,35 @@ def test_planted_fault_is_named_by_layer_and_line(make, gate, phase, op, acceler
 
 def test_fine_tuning_example():
     run_python(ROOT / "examples" / "finetune_language_model.py")
-    incident = json.loads(next(Path().rglob("incidents.jsonl")).read_text())
-    assert (incident["batch_idx"], incident["culprit"]["module"]) == (2, "language_model")
-    assert "every target is ignored" in incident["culprit"]["hint"]
+    culprit = json.loads(Path("finetuned/nanguard/incidents.jsonl").read_text())["culprit"]
+    assert culprit["samples"] == [2]
+    assert "-100" in culprit["hint"]
+    (alert,) = alerts_in(events_in(next(Path("finetuned").rglob("events.*")).parent))
+    assert "dataset[2]" in alert
+
+
+def test_flan_t5_trains_in_float16_with_the_precision_repair(accelerator):
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    tokenizer, name = AutoTokenizer.from_pretrained("google/flan-t5-small"), "google/flan-t5-small"
+    pairs = [(f"Add {a} and {a + 3}, and say the result.", f"The result is {2 * a + 3}.") for a in range(24)]
+    batches = [
+        dict(tokenizer(prompts, text_target=answers, padding=True, return_tensors="pt"))
+        for prompts, answers in (zip(*pairs[i : i + 2], strict=True) for i in range(0, 24, 2))
+    ]
+
+    def train(*guards, **options):
+        model, losses = AutoModelForSeq2SeqLM.from_pretrained(name), []
+
+        class Tuned(Module):
+            def on_train_batch_end(self, outputs, *_):
+                losses.append(float(outputs["loss"]) if outputs else math.nan)
+
+        module = Tuned(model, lambda batch: model(**batch).loss, lambda parameters: torch.optim.AdamW(parameters, 1e-4))
+        return fit(module, batches, *guards, accelerator=accelerator, **options).global_step, losses
+
+    guard, (_, expected) = NaNGuard(repair=True), train()
+    steps, losses = train(guard, **scaler(accelerator, init_scale=1.0))
+    assert [incident.outcome for incident in guard.incidents][:1] == ["repaired"]
+    assert steps >= len(batches) - 2
+    assert losses == pytest.approx(expected, rel=0.02)

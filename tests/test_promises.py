@@ -71,15 +71,16 @@ def test_poison_is_never_kept(host, after, dropped):
 @pytest.mark.parametrize(("action", "outcome"), [("stop", "stopped"), ("raise", "raised")])
 def test_stop_and_raise_skip_first(host, action, outcome):
     run = assert_no_trace(host, make_batches(6, [2]), range(2, 6), {"action": action})
+    outcome = outcome if host.can_stop else "raised"
     assert outcomes(run) == [(outcome, None)]
-    assert (run.error and run.error.incident) == (run.incidents[0] if action == "raise" else None)
+    assert (run.error and run.error.incident) == (run.incidents[0] if outcome == "raised" else None)
 
 
 @pytest.mark.parametrize(("action", "outcome"), [("stop", "stopped"), ("raise", "raised")])
 def test_stop_and_raise_leave_no_poison(host, action, outcome):
     options = {"action": action, "snapshot_every": 3}
     run = assert_no_trace(host, make_batches(9), range(3, 9), options, damage={3: poison})
-    assert outcomes(run) == [(outcome, 3)]
+    assert outcomes(run) == [(outcome if host.can_stop else "raised", 3)]
 
 
 def test_skip_gives_up_on_poison(host):

@@ -1,9 +1,7 @@
-"""clip_grad_norm_ returns NaN, and then every gradient is. The guard looks first, and names the one parameter."""
+"""clip_grad_norm_ returns NaN, and then every gradient is. The guard looks before clipping."""
 
 import torch
 from torch import nn
-
-from lightning_nanguard import LoopGuard
 
 
 class Forecaster(nn.Module):
@@ -23,10 +21,8 @@ if __name__ == "__main__":
     model, sensors = Forecaster(), torch.randint(2, (10, 8))
     sensors[5, 2] = 2  # a sensor that is rarely seen
     optimizer = torch.optim.Adam(model.parameters())
-    guard = LoopGuard(model, optimizer)
     for batch in zip(torch.randn(10, 8, 4), sensors, strict=True):
         optimizer.zero_grad()
-        if guard.backward(model.loss, batch).ok:
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-    guard.verify()
+        model.loss(batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()

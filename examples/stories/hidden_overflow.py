@@ -3,8 +3,6 @@
 import torch
 from torch import nn
 
-from lightning_nanguard import LoopGuard
-
 torch.manual_seed(0)
 model = nn.Linear(4, 1)
 
@@ -18,9 +16,7 @@ if __name__ == "__main__":
     batches = torch.randn(10, 8, 4)
     batches[6, 2] = -1e3 * model.weight.detach().sign()  # a reading in the wrong unit
     optimizer = torch.optim.Adam(model.parameters())
-    guard = LoopGuard(model, optimizer)
     for batch in batches:
         optimizer.zero_grad()
-        if guard.backward(loss_fn, batch).ok:
-            optimizer.step()
-    guard.verify()
+        loss_fn(batch).backward()
+        optimizer.step()

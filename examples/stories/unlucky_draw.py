@@ -3,8 +3,6 @@
 import torch
 from torch import nn
 
-from lightning_nanguard import LoopGuard
-
 
 class Picker(nn.Module):
     def __init__(self):
@@ -24,10 +22,8 @@ if __name__ == "__main__":
     model, padding = Picker(), (torch.arange(24) >= 20).expand(8, 24)
     batches = [(torch.randn(8, 24, 4), padding) for _ in range(10)]
     optimizer = torch.optim.Adam(model.parameters())
-    guard = LoopGuard(model, optimizer)
     torch.manual_seed(11993)  # this stream holds one of the rare exact zeros
     for batch in batches:
         optimizer.zero_grad()
-        if guard.backward(model.loss, batch).ok:
-            optimizer.step()
-    guard.verify()
+        model.loss(batch).backward()
+        optimizer.step()

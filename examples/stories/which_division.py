@@ -2,8 +2,6 @@
 
 import torch
 
-from lightning_nanguard import LoopGuard
-
 point = torch.tensor([0.5, -0.3], requires_grad=True)  # bare tensors need no nn.Module
 depth = torch.tensor(1.0, requires_grad=True)
 
@@ -17,9 +15,7 @@ def loss_fn(scene_scale):
 
 if __name__ == "__main__":
     optimizer = torch.optim.Adam([point, depth], lr=1e-3)
-    guard = LoopGuard({"point": point, "depth": depth}, optimizer)
     for scene_scale in [1.0] * 8 + [1e-3, 1e-6, 1e-9, 1e-12, 1e-25]:
         optimizer.zero_grad()
-        if guard.backward(loss_fn, torch.tensor(scene_scale)).ok:
-            optimizer.step()
-    guard.verify()
+        loss_fn(torch.tensor(scene_scale)).backward()
+        optimizer.step()

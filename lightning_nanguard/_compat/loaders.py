@@ -79,3 +79,18 @@ def recorded_indices(iterator: Any, number: int) -> Any:
     recording = iterator._sampler_iter
     is_known = isinstance(recording, _Recording) and 0 < recording.drawn - number <= len(recording.recent)
     return recording.recent[number - recording.drawn] if is_known else None
+
+
+LoaderIterator = _BaseDataLoaderIter
+_LOADER = "_nanguard_loader"
+
+
+def remember_loader(iterator: object, loader: DataLoader[Any]) -> None:
+    """Let an iterator lead back to its loader, without a cycle that would keep persistent workers alive."""
+    if isinstance(iterator, _BaseDataLoaderIter):
+        stand_in = vars(iterator)[_LOADER] = object.__new__(DataLoader)
+        vars(stand_in).update(vars(loader), _iterator=None)
+
+
+def loader_of(iterator: object) -> Any:
+    return vars(iterator).get(_LOADER)

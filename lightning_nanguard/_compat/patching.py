@@ -3,7 +3,8 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
+from types import FunctionType
 from typing import Any
 
 _ABSENT = object()
@@ -56,3 +57,29 @@ def wrapped(target: object, name: str, wrapper: Callable[..., Any]) -> Iterator[
     """Send the calls of one object's method to ``wrapper(original, ...)`` until the block ends."""
     with patched(target, **{name: Wrapper(target, name, wrapper)}):
         yield
+
+
+@contextmanager
+def wrapped_everywhere(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Send the calls of a class's method or a module's function to ``wrapper(original, ...)`` until the block ends.
+
+    Such blocks may end in any order. A patch that another has covered stays in place, and only passes calls on.
+    """
+    original, is_active = vars(owner)[name], True
+
+    @wraps(original)
+    def patch(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs) if is_active else original(*args, **kwargs)
+
+    setattr(owner, name, patch)
+    try:
+        yield
+    finally:
+        is_active = False
+        _ended[patch] = original
+        while isinstance(top := vars(owner)[name], FunctionType) and top in _ended:
+            setattr(owner, name, _ended.pop(top))
+
+
+_ended: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""The patches that wait to be uncovered, and what each had replaced."""

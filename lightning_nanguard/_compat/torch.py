@@ -4,14 +4,14 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
@@ -183,3 +183,19 @@ MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 def takes_hooks(optimizer: object) -> bool:
     """Say whether an optimizer has run torch's constructor, which wrappers such as Accelerate's skip."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+@contextmanager
+def outermost_mode(mode: TorchDispatchMode) -> Iterator[None]:
+    """Keep a dispatch mode below all others, so that the user's own may begin and end in any order with it."""
+
+    def set_modes(first: list[TorchDispatchMode]) -> None:
+        present = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        for kept in (*first, *(other for other in reversed(present) if other is not mode)):
+            _push_mode(kept)
+
+    set_modes([mode])
+    try:
+        yield
+    finally:
+        set_modes([])

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanguard.base.draws import Draw
-from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.model import ModelIndex, parameters_of
 from lightning_nanguard.base.ranks import Ranks
 from lightning_nanguard.base.saved import Saved, SavedAccumulators
 
@@ -63,6 +64,32 @@ class Step(Protocol):
         """Return the plain values that rebuild this step in another process."""
 
 
+class Extent(Enum):
+    """How much of a batch's work its step runs again."""
+
+    WHOLE_STEP = auto()
+    CALL_WITH_LOSS = auto()
+    """The one call of the model, which returned the loss."""
+    ONE_CALL = auto()
+    """The one call of the model, without the loss that the loop made of its output."""
+    SOME_CALLS = auto()
+    """Any number of calls of the model's parts, without the code between them."""
+
+    @property
+    def has_loss(self) -> bool:
+        return self in (Extent.WHOLE_STEP, Extent.CALL_WITH_LOSS)
+
+
+def loss_from_model(model: nn.Module, batch: Any) -> Tensor:
+    """Return the loss that a Hugging Face model computes itself. ``nanguard replay --loss`` names this function."""
+    outputs = model(**batch)
+    return outputs["loss"] if isinstance(outputs, dict) else outputs[0]
+
+
+def unknown_loss() -> None:
+    """Stands for a loss that has no function of its own, so that a bundle's command shows a placeholder."""
+
+
 class SavedProgress(Saved, Protocol):
     """``global_step``, and whatever else the framework counts along with it."""
 
@@ -79,6 +106,8 @@ class Host(ABC):
     can_roll_back = True
     steps_freely = False
     """Whether one batch may make any number of optimizer steps, at moments that the host can't foresee."""
+    sees_whole_step = True
+    """Whether the host has the step as a function, or else only the model's calls."""
     is_stopped = False
     early_moves: Saved | None = None
     """The state from before the running optimizer step, for an optimizer that moves weights before the check."""
@@ -135,6 +164,10 @@ class Host(ABC):
 
     def backward_in_replay(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         loss.backward(*args, **kwargs)
+
+    def parameters_in_step(self, optimizer: Optimizer | None) -> list[Tensor]:
+        """Return the parameters whose gradients are judged before this optimizer steps."""
+        return parameters_of(optimizer)
 
     def gradients_are_scaled(self, optimizer: Optimizer | None) -> bool:
         """Say whether the gradients still hold the loss scale when the host asks for a verdict."""

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_nanguard.base.host import unknown_loss
 from lightning_nanguard.bundles.codec import Decoder
 
 
@@ -29,7 +30,7 @@ def replay_command(
     function, instance = _plain_function(loss_fn), global_name_of(model, loss_fn)
     model_name = _reference(type(model)) if _needs_no_arguments(type(model)) else None
     model_name = model_name or (instance and _reference(function, instance)) or "MODULE:FACTORY"
-    loss_name = _reference(function) or "MODULE:FUNCTION"
+    loss_name = (None if function is unknown_loss else _reference(function)) or "MODULE:FUNCTION"
     return shlex.join([*program, "replay", bundle, "--model", model_name, "--loss", loss_name])
 
 

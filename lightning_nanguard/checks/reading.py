@@ -55,6 +55,15 @@ class Reading:
             self.grad_norm /= scale
         self.overflowed = not self.bad_gradients and overflows(self.grad_norm, self.parameters, self.norms)
 
+    @property
+    def has_bad_gradients(self) -> bool:
+        return bool(self.bad_gradients) or self.overflowed
+
+    def keep_gradients_of(self, earlier: "Reading") -> None:
+        """Take over the bad gradients of an earlier reading in the window, which may have been hidden since."""
+        self.parameters, self.norms, self.grad_norm = earlier.parameters, earlier.norms, earlier.grad_norm
+        self.bad_gradients, self.overflowed = earlier.bad_gradients, earlier.overflowed
+
     def signs(self) -> Iterator[Sign]:
         """Yield all that is wrong, in the order in which a step shows it. A good step yields nothing."""
         for loss in self.losses:

@@ -46,12 +46,15 @@ class Recorder:
             rng.restore()
         micro = MicroBatch.capture(batch, position, rng, self._copier)
         micro.step, micro.draw = step, draw
+        self.append(window, micro)
+        return micro
+
+    def append(self, window: Window, micro: MicroBatch) -> None:
         if isinstance(micro.kept, BatchCopy) and micro.kept.refused:
             self.on_limit(micro.kept.refused)
         if make_room(micro.size, [*self._good, *window]):
             self.on_limit(None)
         window.append(micro)
-        return micro
 
     def add_loss(self, window: Window, loss: Tensor) -> None:
         if len(window) == 1 and not window[0].losses:

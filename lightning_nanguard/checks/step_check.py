@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -38,7 +39,12 @@ class StepCheck:
     def record_gradients(self, micro: MicroBatch) -> None:
         """Note the gradients' norms, so that a bad window can tell which of its batches spoiled them."""
         for optimizer in self.host.optimizers:
-            micro.gradient_norms[id(optimizer)] = self._norms(optimizer, gradients_of(optimizer)[1], [])
+            micro.gradient_norms[id(optimizer)] = self._norms(optimizer, gradients_of(parameters_of(optimizer))[1], [])
+
+    def record_reading(self, micro: MicroBatch, reading: Reading) -> None:
+        """Do the same from norms that are on the host already."""
+        norms = [torch.tensor(reading.norms, dtype=torch.float64, device="cpu") * reading.scale]
+        micro.gradient_norms = {id(optimizer): norms for optimizer in self.host.optimizers}
 
     def record_end(self, micro: MicroBatch) -> None:
         """Note, without reading back, what a batch that doesn't end its window leaves behind."""
@@ -69,7 +75,7 @@ class StepCheck:
     def measure(self, window: Window, optimizer: Optimizer | None) -> Reading:
         """Bring the step's losses and norms to the host, with one read-back."""
         last = window[-1]
-        parameters, gradients = gradients_of(optimizer)
+        parameters, gradients = gradients_of(self.host.parameters_in_step(optimizer))
         buffers = self.buffers.tensors()
         scale = None if self.host.scaler is None else scale_of(self.host.scaler)
         # Any other optimizer may spoil a weight that the next batches don't use, and the wrong one would be charged.
@@ -113,7 +119,7 @@ class StepCheck:
         count, plan = self._plans.get(id(optimizer), (0, NO_PLAN))
         if count != len(gradients):
             # Only while every parameter has a gradient does the same count mean the same gradients.
-            plan = Plan(gradients) if len(gradients) == len(parameters_of(optimizer)) else NO_PLAN
+            plan = Plan(gradients) if len(gradients) == len(self.host.parameters_in_step(optimizer)) else NO_PLAN
             self._plans[id(optimizer)] = (len(gradients), plan)
         try:
             return Norms(gradients + others, plan)
@@ -143,9 +149,8 @@ class StepCheck:
         return self._shares[id(parameter)]
 
 
-def gradients_of(optimizer: Optimizer | None) -> tuple[list[Tensor], list[Tensor]]:
+def gradients_of(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """Return the parameters that have a gradient, and those gradients."""
-    parameters = parameters_of(optimizer)
     gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
     if len(gradients) != len(parameters):
         parameters = [parameter for parameter in parameters if parameter.grad is not None]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_nanguard.base.batch_copies import MAX_BYTES, BatchCopier, BatchCopy
 from lightning_nanguard.base.draws import Draw
-from lightning_nanguard.base.host import Position, Step
+from lightning_nanguard.base.host import Extent, Position, Step
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.base.tensors import can_be_nonfinite
 from lightning_nanguard.checks.norms import Norms
@@ -39,12 +39,15 @@ class MicroBatch:
     """The batch from before the step, which may edit the original in place."""
     step: Step | None = None
     """Its own, where that may differ from batch to batch."""
+    extent: Extent = Extent.WHOLE_STEP
+    live_trace: Any = None
+    """The ``Attempt`` of its live run, if that was traced and failed."""
     draw: Draw | None = None
     input_paths: list[str] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)
     input_norms: Norms | None = None
     losses: list[Tensor] = field(default_factory=list)
-    gradient_norms: dict[int, Norms] = field(default_factory=dict)
+    gradient_norms: dict[int, Norms | list[Tensor]] = field(default_factory=dict)
     """By ``id(optimizer)``, as they were after this batch's last backward pass."""
     buffer_names: list[str] = field(default_factory=list)
     buffer_norms: Norms | None = None

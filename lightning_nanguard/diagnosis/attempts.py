@@ -88,6 +88,15 @@ class Attempt:
     gradients: list[Tensor | None] = field(default_factory=list)
     """On the host, one for each of the scene's parameters."""
 
+    def blame(self, check: Check, reach: Reach, tensors: list[Tensor], tracer: Tracer | None) -> None:
+        """Note what failed, and the earliest origin of these tensors' non-finite values."""
+        self.check, self.reach = check, reach
+        if tracer is not None:
+            found = {origin for tensor in tensors for origin in tracer.origins_of(tensor)}
+            own = [origin for origin in found if origin.root.source != "remote"]
+            self.origin = min(own, key=lambda o: (o.is_mask, o.root.number, -o.number), default=None)
+            self.masks = tracer.origins.masks()
+
     def fails_like(self, other: "Attempt") -> bool:
         """Say whether this replay shows the same fault as another."""
         if self.error is not None:
@@ -193,7 +202,7 @@ class _Replay:
             return Float64Mode(self.lockstep, self.undo_writes, variation.fill)
         if not variation.trace:
             return ReplayMode(self.lockstep, self.undo_writes, variation.fill)
-        sites = SiteFinder(self.scene.model, self.scene.step.function, self._run_step.__code__)
+        sites = SiteFinder(self.scene.model.module_names, self.scene.step.function, self._run_step.__code__)
         if variation.history_of is not None:
             self.tracer = Historian(self.lockstep, self.undo_writes, variation.fill, sites)
             self.tracer.target = variation.history_of.key
@@ -268,12 +277,7 @@ class _Replay:
             result.largest = LargestGradient(norm, model.name_of(parameter), self.scene.ranks.rank)
 
     def _blame(self, check: Check, reach: Reach, tensors: list[Tensor]) -> None:
-        self.result.check, self.result.reach = check, reach
-        if self.tracer is not None:
-            found = {origin for tensor in tensors for origin in self.tracer.origins_of(tensor)}
-            own = [origin for origin in found if origin.root.source != "remote"]
-            self.result.origin = min(own, key=lambda o: (o.is_mask, o.root.number, -o.number), default=None)
-            self.result.masks = self.tracer.origins.masks()
+        self.result.blame(check, reach, tensors, self.tracer)
 
 
 def reproduce(scene: Scene) -> Attempt:

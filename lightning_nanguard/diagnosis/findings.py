@@ -146,6 +146,7 @@ class RowBasis(Enum):
     USUAL_INPUT = auto()
     ONE_ROW = auto()
     NO_LAYOUT = auto()
+    OUTSIDE_CALL = auto()
     NO_HEALTHY_ROWS = auto()
     NOT_REBUILT = auto()
     PROBE_RAISED = auto()
@@ -191,6 +192,7 @@ class Unknown(Enum):
     ALONE = auto()
     REPEAT = auto()
     NOT_REPRODUCED = auto()
+    OUTSIDE_MODEL = auto()
     ONLY_COMPILED = auto()
     REPLAY_RAISED = auto()
     NOT_TRACED = auto()
@@ -244,6 +246,7 @@ class Diagnosis:
     reproduced: bool | None = None
     uses_half: bool = False
     """Whether the replay computed in float16 or bfloat16."""
+    is_from_live_trace: bool = False
     unknown: Unknown | None = None
     error: str = ""
     """What a replay raised."""

@@ -29,14 +29,16 @@ def with_insight(diagnosis: Diagnosis, scene: Scene, is_diverging: bool = False)
         return diagnosis
     origin = finding.origin.root
     is_diverging |= scene.has_trained and diagnosis.rows.basis is RowBasis.EVERY_ROW
+    has_loss = not scene.ranks.any(not scene.suspect.extent.has_loss)  # else no replay shows that a step is finite
     fails_in_float64 = _fails_in_float64(scene)
     cause = scene.ranks.gather(_cause_of(origin, scene, fails_in_float64))[diagnosis.rank]
     # An edit would only hide these.
     is_hidden_by_edit = cause is not None and (
         cause.kind in ("cancellation", "weights") or (is_diverging and cause.symptom == "large")
     )
-    patch = None if is_hidden_by_edit else find_patch(origin, _with_good_batch(scene, diagnosis), diagnosis.rank)
-    cures = tuple(_cures(diagnosis, origin, scene))
+    may_edit = has_loss and not is_hidden_by_edit
+    patch = find_patch(origin, _with_good_batch(scene, diagnosis), diagnosis.rank) if may_edit else None
+    cures = tuple(_cures(diagnosis, origin, scene)) if has_loss else ()
     is_diverging &= cause is not None and cause.symptom == "large" and cause.kind != "data"
     return replace(diagnosis, insight=Insight(cause, fails_in_float64, patch, cures, is_diverging))
 

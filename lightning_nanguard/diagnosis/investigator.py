@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from lightning_nanguard._compat.torch import is_compiled
 from lightning_nanguard.base import batches
+from lightning_nanguard.base.host import Extent
 from lightning_nanguard.base.ranks import Ranks
 from lightning_nanguard.base.tensors import Kind
 from lightning_nanguard.checks.failure import BadInput, Failure
@@ -57,7 +59,9 @@ class Investigator:
         """Tell a fault from a GradScaler's calibration, for which this returns ``None``."""
         for index in range(len(scene.window)) if self.may_replay else ():
             result = attempt(replace(scene, index=index), Variation(trace=False))
-            if scene.ranks.any(result.check is not None):
+            live = scene.window[index].live_trace
+            is_beyond_scale = live is not None and live.origin.root.dtype not in (None, torch.float16)
+            if scene.ranks.any(result.check is not None or is_beyond_scale):
                 return replace(failure, index=index)
             if result.error is not None:
                 self.on_error("tell an overflow of the loss scale from a fault", result.error)
@@ -65,6 +69,23 @@ class Investigator:
 
     def diagnose(self, scene: Scene, failure: Failure, reproduced: Attempt | None = None) -> Diagnosis:
         """Return the same diagnosis on every rank. ``reproduced`` is a traced replay that has been made already."""
+        diagnosis = self._from_record(scene, failure, reproduced)
+        return diagnosis if scene.suspect.extent is Extent.WHOLE_STEP else self._with_live_trace(scene, diagnosis)
+
+    def _with_live_trace(self, scene: Scene, replayed: Diagnosis) -> Diagnosis:
+        """Prefer the op that the live step was seen to fail at, where a replay of the model's calls has missed it."""
+        traces = (micro.live_trace for micro in scene.window[scene.index :] if micro.live_trace is not None)
+        own = next((self._safely(partial(diagnosis_of, trace, scene)) for trace in traces), None)
+        live = min(filter(None, scene.ranks.gather(own)), key=_precedence, default=None)
+        if live is None or not isinstance(live.finding, TracedFinding):
+            return replayed
+        is_news = replayed.finding is None or (
+            live.finding.origin.root.source == "op" and live.finding.key != replayed.finding.key
+        )
+        rows = replayed.rows if isinstance(replayed.finding, InputFinding) else Rows(RowBasis.OUTSIDE_CALL)
+        return replace(live, rows=rows, reproduced=None, is_from_live_trace=True) if is_news else replayed
+
+    def _from_record(self, scene: Scene, failure: Failure, reproduced: Attempt | None) -> Diagnosis:
         suspects = [found for found in failure.inputs if found.index == failure.index and found.is_suspect]
         # A first -inf may be a padding mask, and before the first good batch anything may be deliberate.
         certain = [found for found in suspects if found.kind != "-Inf" and scene.has_trained and not reproduced]
@@ -155,7 +176,8 @@ def diagnosis_of(result: Attempt, scene: Scene) -> Diagnosis:
         return Diagnosis(unknown=Unknown.REPLAY_RAISED, error=f"{result.error!r:.300}")
     if result.check is None:
         unknown = Unknown.ONLY_COMPILED if is_compiled(scene.model.modules) else Unknown.NOT_REPRODUCED
-        return Diagnosis(reproduced=False, unknown=unknown)
+        is_whole = scene.suspect.extent is Extent.WHOLE_STEP
+        return Diagnosis(reproduced=False, unknown=unknown if is_whole else Unknown.OUTSIDE_MODEL)
     if result.largest is not None:
         return Diagnosis(NormFinding(result.largest), rank, reproduced=True)
     if result.origin is None or result.reach is None:
@@ -177,6 +199,8 @@ def with_rows_found(diagnosis: Diagnosis, scene: Scene, failure: Attempt) -> Dia
 
     if diagnosis.finding is None or diagnosis.finding.phase in ("parameter", "buffer"):
         return diagnosis
+    if scene.suspect.extent is Extent.SOME_CALLS:
+        return diagnosis if diagnosis.rows.rows else replace(diagnosis, rows=Rows(RowBasis.OUTSIDE_CALL))
     rows = RowFinder(scene).search(failure, probe)
     return diagnosis if diagnosis.rows.rows and not rows.rows else replace(diagnosis, rows=rows)
 

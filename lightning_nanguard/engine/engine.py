@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 
 from lightning_nanguard.base.host import ForcedStep, Host, Step
 from lightning_nanguard.checks.failure import Failure
+from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.recorder import Recorder
 from lightning_nanguard.checks.window import MicroBatch, Window
+from lightning_nanguard.engine.claims import claim
 from lightning_nanguard.engine.keeper import Keeper
 from lightning_nanguard.engine.responder import Responder
 from lightning_nanguard.engine.update import Phase, Update
@@ -65,6 +67,8 @@ class Engine:
         self, options: Options, host: Host, ledger: Ledger, reporter: Reporter, on_incident: Callable[[Incident], None]
     ) -> None:
         require_same(host.ranks.gather(options))
+        if host.sees_whole_step:
+            claim(host.optimizers)
         self._host, self._ledger, self._reporter = host, ledger, reporter
         self._recorder = Recorder(host, reporter.batch_limit)
         self._keeper = Keeper(options, host, ledger, reporter, self._recorder)
@@ -120,6 +124,36 @@ class Engine:
         if self._update is not None and self._update.window:
             self._recorder.check.record_gradients(self._update.window[-1])
 
+    def begin_forward(self) -> None:
+        """Begin a batch that a host will know only from ``record_backward``, since it just watches the loop."""
+        update = self._update = self._update or self._new_update()
+        if update.phase is Phase.ALLOWED:  # the optimizer evaluates the same batch again
+            update.enter(Phase.COLLECTING)
+            update.window.pop()
+            update.reading = None
+        elif not update.window:
+            update.savepoint.save_model()
+        elif update.reading is not None:
+            self._recorder.check.record_reading(update.window[-1], update.reading)
+
+    def record_backward(self, micro: MicroBatch, loss: Tensor | None, optimizer: Optimizer) -> Reading:
+        """Record that batch and measure the gradients at once, before the loop's own clipping changes them."""
+        update = self._update = self._update or self._new_update()
+        self._recorder.append(update.window, micro)
+        if loss is not None:
+            self._recorder.add_loss(update.window, loss)
+        earlier, reading = update.reading, self._recorder.check.measure(update.window, optimizer)
+        if earlier is not None and earlier.has_bad_gradients:
+            reading.keep_gradients_of(earlier)
+        self._batch, update.reading, update.is_read_early = micro, reading, True
+        return reading
+
+    def forget_window(self) -> None:
+        """Forget the batches so far, whose gradients the loop has thrown away."""
+        if self._update is not None:
+            self._update = Update(self._update.savepoint)
+        self._batch = None
+
     def record_error(self, error: BaseException) -> bool:
         """Say whether an error from the batch is only a bad step. If so, the host goes on as after a NaN loss."""
         update = self._update
@@ -147,7 +181,9 @@ class Engine:
         if not update.window:
             return Verdict(True)
         update.enter(Phase.MEASURED)
-        reading = update.reading = self._recorder.check.measure(update.window, optimizer)
+        if update.reading is None or not update.is_read_early:
+            update.reading = self._recorder.check.measure(update.window, optimizer)
+        reading = update.reading
         failure = self._find_failure(update, forced)
         if reading.losses:
             self._figures = {"nanguard/grad_norm": reading.grad_norm, "nanguard/loss": reading.loss}
@@ -193,7 +229,8 @@ class Engine:
             update.incident = self._responder.on_dropped(update)
         self._host.early_moves = None
         self._host.publish(self._scalars)
-        if self._batch is not None and (self._host.steps_freely or update.phase is Phase.DROPPED):
+        may_go_on = self._host.steps_freely or (update.phase is Phase.DROPPED and self._host.sees_whole_step)
+        if self._batch is not None and may_go_on:
             self._continue_batch(update, self._batch)
         return update.incident
 

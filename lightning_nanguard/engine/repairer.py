@@ -31,10 +31,11 @@ class Repairer:
         self, options: Options, host: Host, ledger: Ledger, reporter: Reporter, keeper: Keeper, may_replay: bool
     ) -> None:
         self.options, self.host, self.ledger, self.reporter, self.keeper = options, host, ledger, reporter, keeper
-        self.may_replay = may_replay
+        self.may_replay = may_replay and host.sees_whole_step
         lacking: dict[Repair, str] = {}
-        if not may_replay or host.model.is_sharded or not host.can_roll_back:
+        if not self.may_replay or host.model.is_sharded or not host.can_roll_back:
             why = "they replay the step" if not options.diagnose else "this strategy can't run a step again"
+            why = why if host.sees_whole_step else "a loop that is only watched can't run a step again"
             lacking |= {"rows": why, "precision": why}
         if not host.can_roll_back:
             lacking["learning_rate"] = "this strategy can't roll back"

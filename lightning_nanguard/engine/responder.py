@@ -358,7 +358,7 @@ class Responder:
             elif case.plan.reason is Reason.ADDED_NOTHING:
                 self.has_seen_empty_batch = True
                 update.savepoint.metrics.restore_nonfinite(alone=False)
-            if case.scene is not None and self.options.save_bundles:  # before a rollback replaces the weights
+            if case.scene is not None and case.is_worth_a_bundle and self.options.save_bundles:  # before any rollback
                 case.bundle = self.bundles.save(word(), case.scene, update.savepoint, case.diagnosis.insight.patch)
         if case.plan.restore is not None:
             self._roll_back(case, case.plan.restore)
@@ -426,7 +426,7 @@ class Responder:
             step=update.window[index].step or host.step_for_replay(),
             window=update.window,
             index=index,
-            parameters=parameters_of(update.optimizer) or list(host.model.parameters.values()),
+            parameters=host.parameters_in_step(update.optimizer) or list(host.model.parameters.values()),
             backward=host.backward_in_replay,
             rewind=update.savepoint.rewind_for_replay,
             ranks=host.ranks,

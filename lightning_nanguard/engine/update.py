@@ -88,6 +88,8 @@ class Update:
     is_step: bool = False
     """Whether an optimizer step ends it, as opposed to the end of the run or of a batch that makes none."""
     reading: Reading | None = None
+    is_read_early: bool = False
+    """Whether the reading is taken after each backward pass, and not when the optimizer steps."""
     is_good: bool = False
     """Whether no rank found anything non-finite, not even an overflow of the loss scale."""
     error: StepError | None = None

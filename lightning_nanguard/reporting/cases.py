@@ -68,6 +68,11 @@ class Case:
         return self.failure is not None and not self.failure.was_applied and not is_let_through
 
     @property
+    def is_worth_a_bundle(self) -> bool:
+        """Whether the fault may lie in what a bundle holds, which is not so if only a live trace has shown it."""
+        return not self.diagnosis.is_from_live_trace
+
+    @property
     def has_rolled_back(self) -> bool:
         return self.restored_step is not None
 

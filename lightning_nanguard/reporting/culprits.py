@@ -48,6 +48,7 @@ _ROWS = {
     RowBasis.USUAL_INPUT: "unknown; good batches hold such values too",
     RowBasis.ONE_ROW: "the batch has only one",
     RowBasis.NO_LAYOUT: "unknown; the batch's shapes don't show which parts belong to which sample",
+    RowBasis.OUTSIDE_CALL: "unknown; they are searched for only in a step that fails within a single call of the model",
     RowBasis.NO_HEALTHY_ROWS: "unknown; there were no healthy rows to compare them with",
     RowBasis.NOT_REBUILT: "unknown; the batch did not fail alike when it was built again from the dataset",
     RowBasis.PROBE_RAISED: "unknown; the step raised an error when some rows were replaced",

@@ -21,6 +21,8 @@ _UNKNOWN = {
     Unknown.REPEAT: "this repeat was not replayed, to save time.",
     Unknown.NOT_REPRODUCED: "the step was finite when replayed with the same batch, buffers and random state. That "
     "suggests a nondeterministic kernel, state outside the model, a hook that edits the gradients, or faulty hardware.",
+    Unknown.OUTSIDE_MODEL: "the replay covers only the model's calls and found no fault there, so it most likely lies "
+    "in the loss or other code of the loop. watch(..., trace=True) and nanguard run --trace see that code too.",
     Unknown.ONLY_COMPILED: "the step was finite when replayed in eager mode, so only the code from torch.compile shows "
     "it. Fused kernels round differently and draw other dropout masks; try this part without compiling it.",
     Unknown.REPLAY_RAISED: "the replay could not run: {error}",

@@ -247,7 +247,7 @@ def test_debugger_honours_pythonbreakpoint_and_stops_at_the_forward_line(monkeyp
     assert replay(saved.bundle, Net(), debug=True).reproduced
 
 
-@pytest.mark.parametrize("script", ["quick_start.py", "stories/root_of_zero.py"])
+@pytest.mark.parametrize("script", ["quick_start.py", "plain_loop.py"])
 def test_command_in_the_report_can_be_pasted(script, tmp_path):
     folder = tmp_path / "my runs; $HOME's"
     folder.mkdir()

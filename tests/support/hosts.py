@@ -12,7 +12,7 @@ import lightning as L
 import pytest
 import torch
 
-from lightning_nanguard import LoopGuard, NaNGuard, NonFiniteError
+from lightning_nanguard import LoopGuard, NaNGuard, NonFiniteError, watch
 from tests.support.helpers import (
     At,
     ManualNet,
@@ -25,6 +25,7 @@ from tests.support.helpers import (
     state_of,
     without,
 )
+from tests.support.stacks import fresh_accelerate, give_scaler, logs_of, train_with_transformers, trainer_state
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Run:
 
 
 class TrainerHarness:
+    can_stop = True
+
     def __init__(self, device="cpu", model=Net, optimizer=None, callbacks=list, options=dict):
         self.device, self.make_model, self.optimizer = device, model, optimizer
         self.make_callbacks, self.make_options = callbacks, options
@@ -146,14 +149,94 @@ class ClosureLoop(Loop):
         return self
 
 
+class AcceleratedLoop(Loop):
+    """The loop as Accelerate's documentation writes it."""
+
+    def __init__(self, options=None, window=1, scale=None, dropout=0.0, device="cpu"):
+        from accelerate import Accelerator
+
+        super().__init__(dropout=dropout, device=device)
+        fresh_accelerate()
+        self.accelerator = Accelerator(cpu=device == "cpu", gradient_accumulation_steps=window)
+        if scale:
+            give_scaler(self.accelerator, scale)
+            self.scaler = self.accelerator.scaler
+        self.model, self.optimizer, self.scheduler = self.accelerator.prepare(self.net, self.optimizer, self.scheduler)
+        if options is not None:
+            self.guard = self.make_guard(options)
+
+    def make_guard(self, options):
+        return LoopGuard(self.model, self.optimizer, scheduler=self.scheduler, accelerator=self.accelerator, **options)
+
+    def backward(self, batch):
+        if isinstance(self.guard, LoopGuard):
+            self.step = self.guard.backward(self.loss, batch)
+            return self.step.ok
+        self.accelerator.backward(self.loss(batch))
+        return True
+
+    def run(self, batches):
+        for batch in batches:
+            with self.accelerator.accumulate(self.model):
+                if self.backward(batch):
+                    if self.accelerator.sync_gradients:
+                        self.accelerator.clip_grad_norm_(self.model.parameters(), 1.0)
+                    self.optimizer.step()
+                    self.scheduler.step()
+                    self.optimizer.zero_grad()
+        return self
+
+    def state(self):
+        net, optimizer, scheduler, scaler = super().state()
+        del scheduler["_step_count"]  # Accelerate adds each accumulating call to it, and no rate depends on it
+        return [net, optimizer, scheduler, scaler]
+
+
+class Watched:
+    """Makes one of the loops above run as it would without a guard, under `watch`."""
+
+    def __init__(self, options=None, trace=False, **kwargs):
+        super().__init__(None, **kwargs)
+        self.watch = None if options is None else watch(self.model, self.optimizer, trace=trace, **options)
+
+
+class WatchedLoop(Watched, Loop):
+    pass
+
+
+class WatchedClosureLoop(Watched, ClosureLoop):
+    pass
+
+
+class WatchedAcceleratedLoop(Watched, AcceleratedLoop):
+    pass
+
+
+class TransformersHarness:
+    can_stop = True
+
+    def __init__(self, device, **options):
+        self.options = options | {"use_cpu": device == "cpu"}
+        self.window = options.get("gradient_accumulation_steps", 1)
+
+    def train(self, batches, guard=None, epochs=1, dropout=0.0, damage=None, resume=None):
+        trainer, guard, error = train_with_transformers(batches, guard, epochs, dropout, damage, resume, **self.options)
+
+        def save():
+            return f"{trainer.args.output_dir}/checkpoint-{trainer.state.global_step}"
+
+        return Run(trainer_state(trainer), [log for log in logs_of(trainer) if "loss" in log], guard, error, save)
+
+
 class LoopHarness:
     def __init__(self, loop=Loop, options=dict):
-        self.make_loop, self.make_options = loop, options
+        self.make_loop, self.make_options, self.can_stop = loop, options, not issubclass(loop, Watched)
         self.window = options().get("window", 1)
 
     def train(self, batches, guard=None, epochs=1, dropout=0.0, damage=None, resume=None):
         loop, error = self.make_loop(guard, dropout=dropout, **self.make_options()), None
-        parts = [loop.net, loop.optimizer, loop.scheduler, loop.scaler, *([loop.guard] if loop.guard else [])]
+        guard = getattr(loop, "watch", loop.guard)
+        parts = [loop.net, loop.optimizer, loop.scheduler, loop.scaler, *([guard] if guard else [])]
         for part, state in zip(parts, torch.load(resume, weights_only=True) if resume else (), strict=False):
             part.load_state_dict(state)
         batches = batches * epochs
@@ -164,16 +247,19 @@ class LoopHarness:
                     (damage or {})[start + self.window - 1](loop.net)
                 if loop.guard and loop.step.stop:
                     break
-            if loop.guard:
-                loop.guard.verify()
+            if guard:
+                guard.verify()
         except NonFiniteError as raised:
             error = raised
+        finally:
+            if guard and not loop.guard:
+                guard.__exit__(error and type(error))
 
         def save():
             torch.save([part.state_dict() for part in parts], "run.pt")
             return "run.pt"
 
-        return Run({"model": loop.net.state_dict(), "rest": loop.state()[1:]}, None, loop.guard, error, save)
+        return Run({"model": loop.net.state_dict(), "rest": loop.state()[1:]}, None, guard, error, save)
 
 
 def assert_no_trace(harness, batches, dropped, guard, **kwargs):
@@ -227,8 +313,22 @@ HARNESSES = {
     "loop_lbfgs_line_search": partial(loop, kind=ClosureLoop, line_search="strong_wolfe"),
     "fabric": partial(loop, fabric="32-true"),
     "fabric_bf16": partial(loop, fabric="bf16-mixed"),
+    "accelerate": partial(loop, kind=AcceleratedLoop, window=3),
+    "accelerate_scaler": partial(loop, kind=AcceleratedLoop, window=3, scale=256.0),
+    "watch": partial(loop, kind=WatchedLoop),
+    "watch_accumulation": partial(loop, kind=WatchedLoop, window=3),
+    "watch_traced": partial(loop, kind=WatchedLoop, window=3, trace=True),
+    "watch_scaler": partial(loop, kind=WatchedLoop, scale=256.0),
+    "watch_calibrating_scaler": partial(loop, kind=WatchedLoop, scale=2.0**20, window=3),
+    "watch_lbfgs": partial(loop, kind=WatchedClosureLoop),
+    "watch_fabric": partial(loop, kind=WatchedLoop, fabric="bf16-mixed"),
+    "watch_accelerate": partial(loop, kind=WatchedAcceleratedLoop, window=3),
+    "watch_accelerate_scaler": partial(loop, kind=WatchedAcceleratedLoop, window=3, scale=256.0),
+    "transformers": partial(TransformersHarness, save_strategy="steps"),
+    "transformers_accumulation": partial(TransformersHarness, gradient_accumulation_steps=3, bf16=True),
+    "transformers_scaler": partial(TransformersHarness, gradient_accumulation_steps=3, scale=2.0**20),
 }
-HOSTS = ("automatic", "manual", "loop")
+HOSTS = ("automatic", "manual", "loop", "transformers", "watch")
 """The plainest set-up of each host."""
 
 

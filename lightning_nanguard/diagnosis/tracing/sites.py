@@ -9,7 +9,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
@@ -30,9 +30,9 @@ from lightning_nanguard._compat.frames import (
 )
 from lightning_nanguard._compat.frameworks import PACKAGES
 from lightning_nanguard._compat.torch import next_node_number, running_node
-from lightning_nanguard.base.model import ModelIndex
 
 _OWN = os.path.join(str(files("lightning_nanguard")), "")
+_COMMAND = os.path.join(_OWN, "cli", "launcher.py")
 
 
 class Line(NamedTuple):
@@ -74,8 +74,9 @@ class Site:
 class SiteFinder:
     """Finds the site of the running op. In the backward pass that is the site of the op that made its node."""
 
-    def __init__(self, model: ModelIndex, step_function: Callable[..., Any], boundary: CodeType) -> None:
-        self.names = model.module_names
+    def __init__(self, names: Mapping[int, str], step_function: Callable[..., Any], boundary: CodeType | None) -> None:
+        self.names = names
+        """Of the modules, by ``id``."""
         self.boundary = boundary
         self.own_package = _package_folder(step_function)
         self._numbers: list[int] = []
@@ -116,7 +117,7 @@ class SiteFinder:
     def frames(self) -> Iterator[FrameType]:
         """Yield the step's frames, innermost first, without the guard's own."""
         frame = currentframe()
-        while frame is not None and frame.f_code is not self.boundary:
+        while frame is not None and frame.f_code is not self.boundary and frame.f_code.co_filename != _COMMAND:
             if not is_own_file(frame.f_code.co_filename):
                 yield frame
             frame = frame.f_back

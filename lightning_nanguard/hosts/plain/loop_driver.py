@@ -50,8 +50,9 @@ class LoopDriver:
     optimizer's step, as LBFGS needs. Such a step can't be left early, so after a veto it is undone at its end.
     """
 
-    def __init__(self, host: LoopHost, engine: Engine, rates: RateFactor, fabric: Any) -> None:
-        self.host, self.engine, self.rates, self.fabric = host, engine, rates, fabric
+    def __init__(self, host: LoopHost, engine: Engine, rates: RateFactor, fabric: Any, accelerator: Any) -> None:
+        self.host, self.engine, self.rates = host, engine, rates
+        self.fabric, self.accelerator = fabric, accelerator
         self._movers = EarlyMovers()
         self._has_hooks = self._holds_zeros = self._is_in_closure = self._awaits_step = False
         self._earlier: Incident | None = None
@@ -70,7 +71,7 @@ class LoopDriver:
         host.batches += 1
         loss = self._forward_and_backward(loss_fn, batch)
         earlier, self._earlier = self._earlier, None
-        if accumulate:
+        if accumulate or (self.accelerator is not None and not self.accelerator.sync_gradients):
             engine.record_gradients()
             engine.end_batch()
             return StepResult(False, loss, None, earlier, host.is_stopped)
@@ -124,13 +125,14 @@ class LoopDriver:
             loss = loss_in(loss_fn(batch))
             if loss is None:
                 return None
-            scaled = loss if self.host.scaler is None else self.host.scaler.scale(loss)
+            share = loss if self.accelerator is None else loss.detach() / self.accelerator.gradient_accumulation_steps
+            scaled = share if self.host.scaler is None else self.host.scaler.scale(share)
             self.engine.record_loss(scaled)
             with without_autocast(loss.device):
-                if self.fabric is None:
+                if self.fabric is None and self.accelerator is None:
                     scaled.backward()
                 else:
-                    self.fabric.backward(loss)
+                    (self.fabric or self.accelerator).backward(loss)
             return loss.detach()
         except BaseException as error:
             if not self.engine.record_error(error):

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return arguments.run(arguments)
     except Exception as error:
         message = text.printable(" ".join(_describe(error).split()))
-        if arguments.json:
+        if arguments.run is not _run and arguments.json:
             print(json.dumps({"status": "error", "error": message}))
         print(f"nanguard: {message}", file=sys.stderr)
         return COULD_NOT_RUN
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _describe(error: Exception) -> str:
     """Word an error. The guard's own explain themselves; any other gets its type and the line that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
-    is_own = frames[-1].filename.startswith(os.path.dirname(__file__) + os.sep)
+    is_own = frames[-1].filename.startswith(os.path.dirname(os.path.dirname(__file__)) + os.sep)
     if isinstance(error, OSError) or (is_own and isinstance(error, ValueError)):
         return str(error)
     frame = next((frame for frame in reversed(frames[2:]) if "-packages" not in frame.filename), frames[-1])
@@ -45,9 +45,24 @@ def _describe(error: Exception) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nanguard", description="Read and replay what NaNGuard found in a run.")
+    about = "Guard a training script, and read and replay what NaNGuard found."
+    parser = argparse.ArgumentParser(prog="nanguard", description=about)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
+
+    run = commands.add_parser(
+        "run",
+        help="run an unedited script under the guard",
+        description="Run an unedited script under the guard that suits it: Lightning, transformers or a plain loop.",
+        usage="nanguard run [--options FILE] [--trace] (SCRIPT | -m MODULE) [ARGS ...]",
+        epilog="The exit code is the script's. Under torchrun: torchrun -m lightning_nanguard run SCRIPT",
+        allow_abbrev=False,
+    )
+    run.add_argument("--options", metavar="FILE", help="a YAML file of the guard's options")
+    run.add_argument("--trace", action="store_true", help="trace each step of a plain loop: slower, but sees its loss")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="the script and its arguments")
+    run.set_defaults(run=_run)
 
     about = "sum up a run's incidents by culprit"
     report = commands.add_parser("report", help=about, description=f"{about.capitalize()}.")
@@ -79,6 +94,15 @@ def _parser() -> argparse.ArgumentParser:
     for command in (report, replay):
         command.add_argument("--json", action="store_true", help="print JSON")
     return parser
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from lightning_nanguard.cli.launcher import run
+
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise ValueError("Name the script to run, as in `nanguard run train.py --epochs 3`.")
+    return run(command, arguments.is_module, arguments.options, arguments.trace)
 
 
 def _report(arguments: argparse.Namespace) -> int:

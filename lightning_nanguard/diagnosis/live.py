@@ -1,0 +1,117 @@
+"""Tracing steps while they run, for a loop whose code can't be run again."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard._compat.patching import do_nothing
+from lightning_nanguard._compat.torch import force_eager, outermost_mode
+from lightning_nanguard.base.ranks import Ranks
+from lightning_nanguard.base.tensors import nonfinite_kind
+from lightning_nanguard.diagnosis.attempts import Attempt
+from lightning_nanguard.diagnosis.findings import Reach
+from lightning_nanguard.diagnosis.tracing.sites import SiteFinder
+from lightning_nanguard.diagnosis.tracing.tracer import Tracer
+from lightning_nanguard.rerun.dispatch import Lockstep, OpInfo, ReplayMode
+
+
+class _NoLockstep(Lockstep):
+    def before_collective(self, name: str) -> None:
+        """Let it through: in a live step the ranks are together anyway."""
+
+
+class _KeepsResult(ReplayMode):
+    """Runs each op just as it is, and holds its result while the tracer looks at it."""
+
+    results: list[Any]
+
+    def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+        self.results.append(op(*args, **kwargs))
+        return self.results[0]
+
+
+class _LiveTracer(Tracer, _KeepsResult):
+    """A tracer whose own errors never reach the step."""
+
+    error: Exception | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results: list[Any] = []
+        self.results = results
+        try:
+            if self.error is None:
+                return super().__torch_dispatch__(op, types, args, kwargs)
+        except Exception as error:
+            results = results or [op(*args, **(kwargs or {}))]  # an error of the op itself is raised again here
+            self.error = error
+        finally:
+            self.results = []
+        return results[0] if results else op(*args, **(kwargs or {}))
+
+
+class LiveTrace:
+    """Traces this thread's ops from ``start`` to ``stop``. ``on_error`` hears of a trace that had to give up."""
+
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self.on_error = on_error
+        self._tracer: _LiveTracer | None = None
+        self._mode: ExitStack | None = None
+        self._names: dict[int, str] = {}
+
+    def name_modules(self, names: Mapping[int, str]) -> None:
+        self._names.update(names)
+
+    def start(self) -> None:
+        """Begin a new trace, and forget the last."""
+        self.stop()
+        self._tracer = _LiveTracer(_NoLockstep(Ranks()), False, 0.0, SiteFinder(self._names, do_nothing, None))
+        self.resume()
+
+    def stop(self) -> None:
+        self.pause()
+        tracer, self._tracer = self._tracer, None
+        if tracer is not None and tracer.error is not None:
+            self.on_error(tracer.error)
+
+    def pause(self) -> bool:
+        """Stop looking for now. Return whether the trace was running."""
+        mode, self._mode = self._mode, None
+        if mode is not None:
+            mode.close()
+        return mode is not None
+
+    def resume(self) -> None:
+        if self._tracer is not None and self._mode is None:
+            self._mode = ExitStack()
+            self._mode.enter_context(force_eager())
+            self._mode.enter_context(outermost_mode(self._tracer))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_running = self.pause()
+        try:
+            yield
+        finally:
+            if was_running:
+                self.resume()
+
+    def backward(self, run: Callable[[], None]) -> None:
+        """Run a backward pass on this thread while it is traced. An accelerator would use another."""
+        if self._mode is None:
+            return run()
+        with torch.autograd.set_multithreading_enabled(False):
+            run()
+
+    def explain(self, loss: Tensor | None, gradients: Sequence[Tensor], total: int) -> Attempt | None:
+        """Return where a non-finite loss came from, or else these bad gradients. The trace must be paused."""
+        if self._tracer is None or self._tracer.error is not None:
+            return None
+        result = Attempt()
+        if loss is not None and nonfinite_kind(loss):
+            result.blame("loss", Reach("loss"), [loss], self._tracer)
+        elif bad := [gradient for gradient in gradients if nonfinite_kind(gradient)]:
+            result.blame("gradient", Reach("gradients", "", len(bad), total), bad, self._tracer)
+        return result if result.origin is not None else None

@@ -1,0 +1,82 @@
+"""Every patch through which a loop is watched.
+
+They are on torch's classes and not on the model, which can then be copied, pickled and scripted as ever.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from itertools import chain
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import DataLoader
+
+from lightning_nanguard._compat.loaders import LoaderIterator
+from lightning_nanguard._compat.patching import patched, wrapped_everywhere
+from lightning_nanguard.hosts.watched.discovery import SCHEDULERS
+
+Handler = Callable[..., Any]
+"""Gets the original function, and then the arguments of its call."""
+
+
+@contextmanager
+def listening(listener: Any) -> Iterator[None]:
+    """Send the calls that make up a training step to a listener's handlers, except while it ``is_busy``."""
+    is_compiling = torch.compiler.is_compiling
+
+    def on_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Inside compiled code a module's call must stay a part of the graph.
+        if is_compiling() or listener.is_busy:
+            return original(*args, **kwargs)
+        return listener.on_call(original, *args, **kwargs)
+
+    handlers: list[tuple[Any, str, Handler]] = [
+        (torch.autograd, "backward", listener.on_backward),
+        (torch.amp.GradScaler, "scale", listener.on_scale),
+        (AveragedModel, "update_parameters", listener.on_average),
+        (DataLoader, "__iter__", listener.on_iteration),
+        (LoaderIterator, "__next__", listener.on_batch),
+        *((kind, "step", listener.on_scaler_step) for kind in _defining("step", torch.amp.GradScaler)),
+        *((kind, "update", listener.on_scaler_update) for kind in _defining("update", torch.amp.GradScaler)),
+        *((kind, "step", listener.on_scheduler_step) for kind in _defining("step", *SCHEDULERS)),
+    ]
+    with ExitStack() as stack:
+        stack.enter_context(wrapped_everywhere(nn.Module, "__call__", on_call))
+        for owner, name, handler in handlers:
+            stack.enter_context(wrapped_everywhere(owner, name, _unless_busy(listener, handler)))
+        yield
+
+
+@contextmanager
+def listening_to_step(listener: Any, optimizer: Optimizer, handler: Handler) -> Iterator[None]:
+    """Do the same for one optimizer's step. It stays a bound method, which a later scheduler expects."""
+    original, dispatch = optimizer.step, _unless_busy(listener, handler)
+
+    @wraps(getattr(original, "__func__", original))
+    def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return dispatch(lambda _, *args, **kwargs: original(*args, **kwargs), self, *args, **kwargs)
+
+    with patched(optimizer, step=MethodType(step, optimizer)):
+        yield
+
+
+def _unless_busy(listener: Any, handler: Handler) -> Handler:
+    outside_graph = torch.compiler.disable(handler)
+
+    def dispatch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if listener.is_busy:
+            return original(*args, **kwargs)
+        return (outside_graph if torch.compiler.is_compiling() else handler)(original, *args, **kwargs)
+
+    return dispatch
+
+
+def _defining(method: str, *bases: type) -> set[type]:
+    """Return those of some classes and their subclasses that define a method themselves."""
+    below: list[type] = list(chain.from_iterable(map(type.__subclasses__, bases)))
+    return {base for base in bases if method in vars(base)} | (_defining(method, *below) if below else set())

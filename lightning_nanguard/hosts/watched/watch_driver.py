@@ -1,0 +1,248 @@
+"""Translates what the patches see of a loop into the engine's verbs.
+
+Nothing marks the end of an accumulation window but the optimizer's step, and by then the loop has clipped. So the
+gradients are measured after each backward pass, and the verdict is given at the step.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanguard._compat.torch import version_of
+from lightning_nanguard.base.batch_copies import BatchCopier, BatchCopy
+from lightning_nanguard.base.model import parameters_of
+from lightning_nanguard.base.rng import GlobalGenerators, RandomState
+from lightning_nanguard.checks.reading import Reading
+from lightning_nanguard.checks.window import MicroBatch
+from lightning_nanguard.diagnosis.live import LiveTrace
+from lightning_nanguard.engine.engine import MAX_WINDOW, Barrier, Engine
+from lightning_nanguard.hosts.watched.calls import Call, RecordedCalls, batch_of
+from lightning_nanguard.hosts.watched.followers import Followers
+from lightning_nanguard.hosts.watched.served import ServedBatches
+from lightning_nanguard.hosts.watched.watch_host import WatchHost
+from lightning_nanguard.recovery.learning_rates import RateFactor
+from lightning_nanguard.reporting.reporter import Reporter
+from lightning_nanguard.state.early_movers import EarlyMovers
+
+MAX_CALLS = 8
+"""The calls that are recorded for one backward pass."""
+
+
+class Veto(BaseException):
+    """Leaves an optimizer's step from inside its closure."""
+
+
+class WatchDriver:
+    """Drives the engine for one model and its optimizers."""
+
+    def __init__(
+        self,
+        host: WatchHost,
+        engine: Engine,
+        rates: RateFactor,
+        reporter: Reporter,
+        served: ServedBatches,
+        trace: LiveTrace,
+        drops_steps: bool,
+    ) -> None:
+        self.host, self.engine, self.rates, self.reporter = host, engine, rates, reporter
+        self.served, self.trace, self.drops_steps = served, trace, drops_steps
+        self.followers = Followers(host)
+        self.calls: list[Call] = []
+        self._call_count = 0
+        self._is_in_batch = False
+        self._window: list[RecordedCalls] = []
+        self._reading: Reading | None = None
+        self._versions: list[tuple[int, int] | None] = []
+        """Of each fed optimizer's first gradient, after the last backward pass."""
+        self._partners: list[Optimizer] = []
+        """The optimizers that share the last verdict, and have yet to step."""
+        self._is_in_closure = False
+        self._copier, self._generators, self._movers = BatchCopier(), GlobalGenerators(), EarlyMovers()
+
+    # The forward pass
+
+    def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        """Record a call of the model from outside it."""
+        host = self.host
+        if host.may_reduce_by_hand:
+            return None
+        if not self._is_in_batch:
+            # A rank may call the bare model by itself, as for a sample to log, and then must not communicate.
+            self._begin_batch(is_together=host.wrapper is None or module in (host.wrapper, host.model.root))
+        if any(call.module is module and call.was_training != module.training for call in self.calls):
+            self.calls, self._call_count = [], 0  # those were an evaluation without no_grad
+        self._call_count += 1
+        if self._call_count > MAX_CALLS:
+            return None
+        micro = MicroBatch.capture(batch_of(args, kwargs), host.position, self._random_state(), self._copier)
+        self.calls.append(Call(module, len(args), bool(kwargs), micro))
+        return self.calls[-1]
+
+    def _random_state(self) -> RandomState:
+        return RandomState.capture(self.host.model.device, self.host.model.generators, self._generators)
+
+    def _begin_batch(self, is_together: bool) -> None:
+        if self._window and not self._is_in_closure and self._are_gradients_cleared():
+            self._leave_window(may_judge=self.host.ranks.size == 1)
+        if self._window and not self._is_in_closure:
+            self.engine.end_batch()
+        if is_together and not self._is_in_closure:
+            self.engine.barrier(Barrier.BATCH)
+        self.engine.begin_forward()
+        self._is_in_batch = True
+
+    def _are_gradients_cleared(self) -> bool:
+        """Say whether the loop has thrown the open window's gradients away, without a step."""
+        if len(self._window) >= MAX_WINDOW:
+            self.reporter.no_optimizer_step(MAX_WINDOW)
+            return True
+        if self._versions == list(map(_first_gradient, self.host.fed)):
+            return False
+        return not any(p.grad is not None and p.grad.any() for o in self.host.fed for p in parameters_of(o))
+
+    def _leave_window(self, may_judge: bool) -> None:
+        """End a window that the loop has skipped by itself. A bad one is still reported, and its buffers restored."""
+        is_bad = self._reading is not None and any(self._reading.signs())
+        if may_judge and is_bad and self.drops_steps and not self.engine.before_update(self.host.fed[0]).is_allowed:
+            self._end_step(is_applied=False)
+            return
+        self.engine.forget_window()
+        self._window, self._reading, self.host.fed = [], None, []
+
+    # The backward pass
+
+    def before_backward(self) -> list[Any]:
+        """Return what ``after_backward`` needs to tell which optimizers got gradients."""
+        if self._window and not self._is_in_closure and self._are_gradients_cleared():
+            self._leave_window(may_judge=False)
+        is_plain = len(self.host.optimizers) == 1 and self.calls
+        return [] if is_plain else list(map(_all_gradients, self.host.optimizers))
+
+    def after_backward(self, loss: Tensor | None, before: list[Any]) -> None:
+        host, used = self.host, [call for call in self.calls if call.gradients]
+        if before:
+            fed = [o for o, old in zip(host.optimizers, before, strict=True) if _all_gradients(o) != old]
+        else:  # an output that is no tensor, or that has none within reach, leaves no sign of the backward pass
+            is_new = list(map(_first_gradient, host.optimizers)) != (self._versions if self._window else [None])
+            fed = list(host.optimizers) if used or is_new else []
+        if fed and not host.may_reduce_by_hand:
+            self._record_batch(RecordedCalls(used, self._call_count <= MAX_CALLS), loss, fed)
+            if self._is_in_closure and not self.engine.before_update(host.fed[0]).is_allowed:
+                raise Veto
+
+    def _record_batch(self, step: RecordedCalls, loss: Tensor | None, fed: list[Optimizer]) -> None:
+        host = self.host
+        if not self._is_in_batch:
+            self._begin_batch(is_together=host.ranks.size == 1 or host.model.is_sharded)
+        host.fed = [optimizer for optimizer in host.optimizers if optimizer in (*host.fed, *fed)]
+        first = (
+            step.calls[0].micro if step.calls else MicroBatch(host.position, self._random_state(), BatchCopy((), {}))
+        )
+        micro = replace(first, position=host.position, step=step, extent=step.extent, losses=[])
+        self._reading = reading = self.engine.record_backward(micro, loss, host.fed[0])
+        host.step, self._partners, self.followers.are_held = step, [], False
+        host.batches += 1
+        self._window.append(step)
+        self.calls, self._call_count, self._is_in_batch = [], 0, False
+        if any(reading.signs()):
+            self._keep_evidence(micro, step, loss, reading)
+        else:
+            step.forget_gradients()
+        self._versions = list(map(_first_gradient, host.fed))
+
+    def _keep_evidence(self, micro: MicroBatch, step: RecordedCalls, loss: Tensor | None, reading: Reading) -> None:
+        """Note what is about to be lost of a bad batch, and keep its gradients from the loop's own code."""
+        step.scale, step.has_bad_loss = reading.scale, loss is not None and not math.isfinite(reading.losses[-1])
+        bad = [reading.parameters[index].grad for index in reading.bad_gradients]
+        with self.reporter.shielded("trace a live step"):
+            micro.live_trace = self.trace.explain(loss, [g for g in bad if g is not None], len(reading.parameters))
+        with self.reporter.shielded("find the samples of a batch"):
+            micro.draw = self.served.draw_of(micro.batch)
+        # Under a scaler the loop expects overflows, and the scaler has to see them.
+        if reading.has_bad_gradients and self.drops_steps and self.host.scaler is None:
+            with torch.no_grad():
+                for parameter in reading.parameters:
+                    if parameter.grad is not None:
+                        parameter.grad.zero_()
+
+    # The optimizer's step
+
+    def allows_step(self, optimizer: Optimizer) -> bool:
+        """Judge the window before an optimizer's step. A bad step is undone and reported at once."""
+        host = self.host
+        self.followers.after_step(optimizer)
+        if optimizer in self._partners:
+            self._partners.remove(optimizer)
+            return not self.followers.are_held
+        if optimizer not in host.fed:  # its gradients were set by hand, or are not there
+            self._record_batch(RecordedCalls([], False), None, [optimizer])
+        partners = [other for other in host.fed if other is not optimizer]
+        is_allowed = self.engine.before_update(optimizer).is_allowed
+        if not is_allowed:
+            self._end_step(is_applied=False)
+        self._partners = partners
+        return is_allowed
+
+    def step(self, run: Callable[[], Any]) -> Any:
+        """Make an update that has been allowed."""
+        self.rates.apply(self.host.optimizers)
+        try:
+            return run()
+        finally:
+            self.rates.lift()
+            if self._window:
+                self._end_step(is_applied=True)
+
+    def step_with_closure(self, optimizer: Optimizer, run: Callable[..., Any], closure: Callable[[], Any]) -> Any:
+        """Make an update whose optimizer runs the backward pass itself, perhaps many times. Each one is judged."""
+        self._leave_window(may_judge=False)
+        self.engine.barrier(Barrier.BATCH)
+        self.followers.after_step(optimizer)
+        self.host.early_moves = self._movers.before_step(optimizer)
+
+        def watched() -> Any:
+            self._movers.before_closure(optimizer)
+            return closure()
+
+        self._is_in_closure = True
+        self.rates.apply(self.host.optimizers)
+        try:
+            result, is_applied = run(watched), True
+        except Veto:
+            result, is_applied = torch.tensor(math.nan), False
+        finally:
+            self._is_in_closure = False
+            self.rates.lift()
+        if self._window:
+            self._end_step(is_applied)
+        return result
+
+    def _end_step(self, is_applied: bool) -> None:
+        host = self.host
+        had_gradient = [] if is_applied else [(p, p.grad) for o in host.fed for p in parameters_of(o)]
+        self._window, self._reading, self._is_in_batch, self.followers.are_held = [], None, False, not is_applied
+        self.calls, self._call_count = [], 0
+        try:
+            self.engine.after_update()
+        finally:
+            host.fed = []
+            host.steps += 1
+            host.updates += 1 if is_applied else 0
+            for parameter, gradient in had_gradient:  # the loop may go on to read them
+                parameter.grad = None if gradient is None else gradient.detach().zero_()
+        self.engine.end_batch()
+
+
+def _first_gradient(optimizer: Optimizer) -> tuple[int, int] | None:
+    gradients = (parameter.grad for group in optimizer.param_groups for parameter in group["params"])
+    return next(((id(gradient), version_of(gradient)) for gradient in gradients if gradient is not None), None)
+
+
+def _all_gradients(optimizer: Optimizer) -> list[tuple[int, int]]:
+    return [(id(p.grad), version_of(p.grad)) for p in parameters_of(optimizer) if p.grad is not None]

@@ -1,0 +1,98 @@
+"""The guard for a loop that stays as it is."""
+
+import atexit
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_nanguard.base.model import ModelIndex, ModelLike
+from lightning_nanguard.hosts.plain.loop_host import plain_optimizer
+from lightning_nanguard.hosts.watched.watcher import Watcher
+from lightning_nanguard.incident import Incident
+from lightning_nanguard.ledger import Ledger
+from lightning_nanguard.options import Options
+from lightning_nanguard.reporting.reporter import load_ledger
+
+
+def watch(
+    model: ModelLike,
+    optimizer: Optimizer | Sequence[Optimizer],
+    *,
+    trace: bool = False,
+    writer: Any = None,
+    **options: Any,
+) -> "Watch":
+    """Guard a training loop without changing it.
+
+    The loop's scheduler, ``GradScaler`` and ``SummaryWriter`` are found at its first batch. ``action="stop"`` raises,
+    since the guard can't end the loop, and ``"learning_rate"`` is the only repair.
+
+    Args:
+        model: A module, wrapped or not, or bare tensors.
+        optimizer: The optimizer whose steps are guarded, or a list of all the loop's optimizers.
+        trace: Trace every step. That is slower, and finds a culprit outside the model the first time.
+        writer: The TensorBoard ``SummaryWriter`` for alerts, if the loop has more than one.
+        **options: Any of :class:`NaNGuard`'s arguments.
+
+    Example::
+
+        with watch(model, optimizer) as guard:
+            train(model, optimizer)
+    """
+    settings = Options.from_mapping(options)
+    if not isinstance(trace, bool):
+        raise ValueError(f"`trace` must be True or False, got {trace!r:.80}.")
+    ModelIndex(model)  # refuses anything else now, and not at the first batch
+    is_list = isinstance(optimizer, list | tuple) and len(optimizer) > 0
+    optimizers = list(map(plain_optimizer, optimizer if is_list else [optimizer]))  # type: ignore[arg-type]
+    return Watch(model, optimizers, settings, trace, writer)
+
+
+class Watch:
+    """What :func:`watch` returns."""
+
+    def __init__(
+        self, model: ModelLike, optimizers: list[Optimizer], options: Options, trace: bool, writer: Any = None
+    ) -> None:
+        self._ledger = Ledger()
+        self._watcher = Watcher(model, optimizers, options, self._ledger, self._on_incident, trace, writer)
+        atexit.register(self._end)
+
+    @property
+    def incidents(self) -> Sequence[Incident]:
+        """The incident of each bad step, oldest first. ``batch_idx`` counts the backward passes."""
+        return list(self._ledger.incidents)
+
+    def on_incident(self, incident: Incident) -> None:
+        """Replace this to act on each incident. It is called on every rank, after the recovery."""
+
+    def verify(self) -> Incident | None:
+        """Make sure that the weights, buffers and optimizer state are finite, as :meth:`LoopGuard.verify` does."""
+        return self._watcher.verify()
+
+    def close(self) -> None:
+        """Undo the patches and print the summary. With one process, verify the state first."""
+        self._end(verifies=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the counters, incidents and lowered learning rates as plain values."""
+        return self._watcher.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resume, before the first batch."""
+        if load_ledger(self._ledger, state_dict):
+            self._watcher.resume(state_dict)
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(self, kind: type | None, *_: Any) -> None:
+        self._end(has_returned=kind is None, verifies=kind is None)
+
+    def _on_incident(self, incident: Incident) -> None:
+        self.on_incident(incident)
+
+    def _end(self, has_returned: bool = True, verifies: bool = False) -> None:
+        atexit.unregister(self._end)
+        self._watcher.close(has_returned, verifies)
