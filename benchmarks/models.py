@@ -91,9 +91,9 @@ def resnet18(device: torch.device, rows: int = 32) -> Workload:
     return _plant(model, "layer2.1.conv1", lambda b: F.cross_entropy(model(b["x"]), b["y"]), batch, device)
 
 
-def distilgpt2(device: torch.device, rows: int = 4) -> Workload:
+def distilgpt2(device: torch.device, rows: int = 4, tokens: int = 128) -> Workload:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    batch = {"x": torch.randint(50000, (rows, 128))}
+    batch = {"x": torch.randint(50000, (rows, tokens))}
     return _plant(model, "transformer.h.2.mlp.c_fc", lambda b: model(b["x"], labels=b["x"]).loss, batch, device)

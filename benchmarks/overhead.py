@@ -1,11 +1,11 @@
-"""What a default guard adds to a healthy step."""
+"""What a default guard adds to a whole healthy step under Lightning."""
 
 import itertools
 import random
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import lightning as L
@@ -13,13 +13,15 @@ import torch
 from torch import nn
 
 from benchmarks import models
-from benchmarks.timing import DEVICE, Row, now, paired, ratio, seconds
-from lightning_nanguard import LoopGuard, NaNGuard
+from benchmarks.timing import DEVICE, Row, cost, differences, duration, now, ratio, seconds
+from lightning_nanguard import NaNGuard
 from lightning_nanguard.engine.engine import Barrier, Engine
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 SNAPSHOT_EVERY = 100
 NEVER = 10**9
+SHAPES = {"Wide": (12, 1024), "Deep": (150, 32), "Tiny": (2, 32)}
+Times = dict[str, list[float]]
 
 
 class Module(L.LightningModule):
@@ -38,15 +40,22 @@ class Module(L.LightningModule):
         return self.make_optimizer(self.parameters())
 
 
-def fit(module: L.LightningModule, batches: Any, *callbacks: L.Callback) -> None:
-    L.Trainer(**QUIET, callbacks=list(callbacks), accelerator=DEVICE.type, devices=1, max_epochs=1).fit(module, batches)
+def fit(module: L.LightningModule, batches: Any, *callbacks: L.Callback, **options: Any) -> None:
+    trainer = L.Trainer(**QUIET, **options, callbacks=list(callbacks), accelerator=DEVICE.type, devices=1, max_epochs=1)
+    trainer.fit(module, batches)
 
 
 def sgd(parameters: Any) -> torch.optim.Optimizer:
     return torch.optim.SGD(parameters, lr=1e-5, foreach=True)
 
 
+def adamw(parameters: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, 1e-5, fused=True)
+
+
 class Floor(L.Callback):
+    """The least that any check can do: read each gradient once, and the result once."""
+
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         torch.stack(torch._foreach_norm([p.grad for p in optimizer.param_groups[0]["params"]])).tolist()
 
@@ -64,120 +73,78 @@ def snapshot_seconds(engine: Engine) -> float:
         engine.barrier(Barrier.CHECKPOINT)
         engine._keeper.snapshots.take()
 
-    return statistics.median([seconds(snapshot) for _ in range(9)][4:])
+    return statistics.median([seconds(snapshot) for _ in range(7)][4:])
 
 
-def side_by_side(count: int, width: int, rounds: int, steps: int) -> dict[str, list[float]]:
+def side_by_side(module: Module, batch: Any, others: Sequence[str], rounds: int, steps: int, **options: Any) -> Times:
     """Return each variant's time per step in each round. One Trainer switches between them, so all else is equal."""
-    model = models.blocks(count, width)
-    module, guard = Module(model, lambda x: model(x).sum(), sgd), NaNGuard(snapshot_every=NEVER)
-    variants = {"guard": [guard], "plain": [], "floor": [Floor()], "hand": [HandWritten()], "anomaly": []}
-    times: dict[str, list[float]] = {name: [] for name in variants}
+    guard = NaNGuard(snapshot_every=NEVER)
+    callbacks = {"guard": [guard], "plain": [], "floor": [Floor()], "hand": [HandWritten()], "anomaly": []}
+    times: Times = {name: [] for name in ("guard", "plain", *others)}
 
     def schedule() -> Iterator[None]:
         driver = guard._driver
         snapshot = snapshot_seconds(driver.engine) / SNAPSHOT_EVERY
-        rng = random.Random(0)  # shuffled, or one variant would always inherit the caches of anomaly mode
-        for name in (name for _ in range(rounds) for name in rng.sample(list(variants), len(variants))):
+        rng = random.Random(0)  # shuffled, or one variant would always inherit the caches of another
+        for name in (name for _ in range(rounds) for name in rng.sample(list(times), len(times))):
             driver.uninstall()
+            module.trainer.callbacks = callbacks[name]
             if name == "guard":
                 driver.install()
-            module.trainer.callbacks = variants[name]
             torch.set_anomaly_enabled(name == "anomaly")
-            length = 1 if name == "anomaly" else steps
-            yield from [None] * max(1, length // 2)  # to settle
+            yield from [None] * (steps // 2)  # to settle
             start = now()
-            yield from [None] * length
-            times[name].append((now() - start) / length + snapshot * (name == "guard"))
+            yield from [None] * steps
+            times[name].append((now() - start) / steps + (snapshot if name == "guard" else 0))
         torch.set_anomaly_enabled(False)
         module.trainer.callbacks, module.trainer.should_stop = [guard], True
 
     turns = schedule()
     module.after_batch = lambda: next(turns, None)
-    fit(module, itertools.repeat(torch.randn(1, width)), guard)
+    fit(module, itertools.repeat(batch), guard, **options)
     return times
 
 
-def added(times: dict[str, list[float]], name: str) -> list[float]:
-    return [time - plain for time, plain in zip(times[name], times["plain"], strict=True)]
+def of_blocks(name: str, others: Sequence[str], rounds: int, steps: int, **options: Any) -> Times:
+    count, width = SHAPES[name]
+    model = models.blocks(count, width)
+    return side_by_side(
+        Module(model, lambda x: model(x).sum(), sgd), torch.randn(1, width), others, rounds, steps, **options
+    )
+
+
+def added(times: Times, name: str) -> list[float]:
+    return differences(times[name], times["plain"])
 
 
 def synthetic() -> Iterator[Row]:
-    costs = {}
-    for name, shape in {"Wide": (12, 1024, 80, 3), "Deep": (150, 32, 80, 3), "Tiny": (2, 32, 300, 10)}.items():
-        times = side_by_side(*shape)
-        guard = costs[name] = added(times, "guard")
-        is_tiny = name == "Tiny"
-        yield ratio(name, guard, added(times, "floor"), "the floor", None if is_tiny else 2)
-        yield ratio(name, guard, added(times, "hand"), "the hand-written check", None if is_tiny else 0.4)
-        yield ratio(name, guard, times["plain"], "the plain step", 0.5 if is_tiny else None)
-        yield ratio(f"{name}, `detect_anomaly` instead", added(times, "anomaly"), times["plain"], "the plain step")
-    tenth = added(side_by_side(15, 32, 150, 5), "guard")
-    yield ratio("Ten times the tensors", costs["Deep"], tenth, "the cost at 15 blocks", 10)
-    tenth = added(side_by_side(12, 324, 150, 5), "guard")
-    yield ratio("Ten times the parameters", costs["Wide"], tenth, "the cost at width 324", 10)
+    for name, rounds, steps in (("Wide", 300, 2), ("Deep", 300, 2), ("Tiny", 500, 10)):
+        times, is_tiny = of_blocks(name, ["floor"], rounds, steps), name == "Tiny"
+        yield cost(name, added(times, "guard"), times["plain"], 0.25 if is_tiny else None)
+        yield ratio(name, added(times, "guard"), added(times, "floor"), "the floor", None if is_tiny else 1.25)
+    times = of_blocks("Wide", ["floor"], 300, 2, gradient_clip_val=1.0)
+    yield ratio("Wide, clipping by norm", added(times, "guard"), added(times, "floor"), "the floor", 0.5)
 
 
-class OwnTime:
-    """Sums the time spent in the engine, for steps so long that their noise is larger than the guard."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.total = 0.0
-        for name in ("barrier", "begin_batch", "record_loss", "before_update", "after_update", "end_batch"):
-            setattr(engine, name, self._timed(getattr(engine, name)))
-
-    def _timed(self, method: Callable) -> Callable:
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            start = now()
-            result = method(*args, **kwargs)
-            self.total += now() - start
-            return result
-
-        return timed
-
-
-def real_model(name: str, workload: models.Workload) -> Row:
-    module = Module(workload.model, workload.loss_fn, lambda parameters: torch.optim.AdamW(parameters, 1e-5))
-    guard, shares, steps = NaNGuard(snapshot_every=NEVER), [], []
-
-    def schedule() -> Iterator[None]:
-        snapshot, own = snapshot_seconds(guard._driver.engine), OwnTime(guard._driver.engine)
-        while True:
-            own.total, start = 0.0, now()
-            yield
-            steps.append(now() - start - own.total)
-            shares.append((own.total + snapshot / SNAPSHOT_EVERY) / steps[-1])
-
-    turns = schedule()
-    module.after_batch = lambda: next(turns)
-    fit(module, itertools.repeat(workload.batch, 8), guard)
-    low, median, high = statistics.quantiles(shares, n=4, method="inclusive")
-    measured = f"{median:.2%} ({low:.2%} to {high:.2%}) of the step ({statistics.median(steps):.3g} s), timed directly"
-    return Row(name, measured, "at most 2%", median <= 0.02)
+def alternatives() -> Iterator[Row]:
+    for name in SHAPES:
+        times = of_blocks(name, ["hand", "anomaly"], 30, 2)
+        hand, anomaly = (duration(statistics.median(added(times, other))) for other in ("hand", "anomaly"))
+        yield Row(f"{name}, without the guard", f"{hand} for the hand-written check, {anomaly} for `detect_anomaly`")
 
 
 def real_models() -> Iterator[Row]:
-    yield real_model("ResNet-18, 32 images", models.resnet18(DEVICE))
-    yield real_model("GPT-2 of 6 layers, 4 rows of 128 tokens", models.distilgpt2(DEVICE))
-
-
-def plain_loop() -> Iterator[Row]:
-    model, batch, steps = models.blocks(2, 32).to(DEVICE), torch.randn(1, 32, device=DEVICE), 10
-    optimizer = sgd(model.parameters())
-    guard = LoopGuard(model, optimizer)
-
-    def loop(backward: Callable[[Callable, Any], Any]) -> Callable[[], None]:
-        def run() -> None:
-            for _ in range(steps):
-                optimizer.zero_grad()
-                backward(lambda x: model(x).sum(), batch)
-                optimizer.step()
-
-        return run
-
-    guarded, plain = paired(300, loop(guard.backward), loop(lambda loss_fn, x: loss_fn(x).backward()))
-    cost = [(a - b) / steps for a, b in zip(guarded, plain, strict=True)]
-    yield ratio("Tiny under `LoopGuard`", cost, added(side_by_side(2, 32, 300, steps), "guard"), "`NaNGuard`'s cost", 1)
+    """The guard's time hardly depends on the batch, so it is measured on a small one, where it exceeds the noise."""
+    for name, make, small, large in (
+        ("ResNet-18", models.resnet18, {"rows": 1}, "32 images"),
+        ("GPT-2 of 6 layers", models.distilgpt2, {"rows": 1, "tokens": 8}, "4 rows of 128 tokens"),
+    ):
+        workload = make(DEVICE, **small)
+        times = side_by_side(Module(workload.model, workload.loss_fn, adamw), workload.batch, [], 120, 1)
+        yield cost(f"{name}, a batch of 1", added(times, "guard"), times["plain"])
+        workload = make(DEVICE)
+        plain = side_by_side(Module(workload.model, workload.loss_fn, adamw), workload.batch, [], 3, 1)["plain"]
+        yield cost(f"{name}, that time in a step of {large}", added(times, "guard"), plain, 0.02)
 
 
 def imports() -> Iterator[Row]:

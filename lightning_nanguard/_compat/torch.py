@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
+from torch.utils._foreach_utils import _has_foreach_support
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -127,6 +128,8 @@ def written_arguments(op: Any) -> frozenset[str]:
     names = {arg.name for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write}
     if "batch_norm" in op.__name__ and "backward" not in op.__name__:
         names |= {"running_mean", "running_var"}  # written without being declared
+    if op.__name__.startswith("_cudnn_rnn."):
+        names.add("dropout_state")
     return frozenset(names)
 
 
@@ -199,3 +202,21 @@ def outermost_mode(mode: TorchDispatchMode) -> Iterator[None]:
         yield
     finally:
         set_modes([])
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """Return the tensors in which a subclass, such as a quantised one, really keeps its values."""
+    flatten = getattr(type(tensor), "__tensor_flatten__", None)
+    return [] if flatten is None or tensor.is_nested else [getattr(tensor, name) for name in flatten(tensor)[0]]
+
+
+def release_pinned_memory() -> None:
+    """Hand freed pinned memory back to the system. torch would keep it in a pool."""
+    if torch.cuda.is_initialized():
+        public = getattr(getattr(torch, "accelerator", None), "empty_host_cache", None)
+        (public or vars(torch._C).get("_host_emptyCache") or (lambda: None))()  # torch 2.4 has neither
+
+
+def clips_with_foreach(gradient: Tensor) -> bool:
+    """Say whether ``clip_grad_norm_`` takes the norms of such gradients with ``_foreach_norm``."""
+    return _has_foreach_support([gradient], gradient.device)

@@ -4,10 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_nanguard._compat.torch import version_of
 from lightning_nanguard.base import batches
+from lightning_nanguard.base.tensors import unexpanded
 
 COPIED_BYTES = 64 * 2**20
 """The part of a batch that is always copied. The rest is borrowed, unless the step is known to edit it."""
@@ -54,7 +56,7 @@ class BatchCopier:
         self._sources: dict[int, Any] = {}
 
     def copy(self, batch: Any) -> BatchCopy:
-        if type(batch) is Tensor and not batch.requires_grad and (size := _size_of(batch)) <= COPIED_BYTES:
+        if _is_ordinary(batch) and (size := batch.nbytes) <= COPIED_BYTES:
             batch = batch.clone()
             return BatchCopy(batch, {"batch": batch}, size)
         result = BatchCopy(None, {})
@@ -77,7 +79,7 @@ class _LeafCopier:
             return self.kept[id(leaf)]
         size, is_source = _size_of(leaf), id(leaf) in self.sources
         if self.copied_bytes + size <= (MAX_BYTES if path in self.edited_paths else COPIED_BYTES):
-            kept, is_source = batches.clone_leaf(leaf), False
+            kept, is_source = _clone(leaf), False
             self.copied_bytes += size
         else:
             kept = self.large[id(leaf)] = leaf
@@ -97,7 +99,18 @@ def copy_for_replay(batch: Any) -> BatchCopy:
     return BatchCopier().copy(batch)
 
 
+def _is_ordinary(leaf: Any) -> bool:
+    return type(leaf) is Tensor and leaf.layout is torch.strided and leaf.is_contiguous() and not leaf.requires_grad
+
+
+def _clone(leaf: Any) -> Any:
+    """Copy a leaf. An expanded tensor, such as an attention mask, stays expanded and so takes no more memory."""
+    if isinstance(leaf, Tensor) and not leaf.requires_grad and (core := unexpanded(leaf)) is not leaf:
+        return core.clone().expand(leaf.shape)
+    return batches.clone_leaf(leaf)
+
+
 def _size_of(leaf: Any) -> int:
     if isinstance(leaf, Tensor):
-        return leaf.numel() * leaf.element_size()
+        return unexpanded(leaf).numel() * leaf.element_size()
     return leaf.nbytes if batches.is_array(leaf) else 0

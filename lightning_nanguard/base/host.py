@@ -108,6 +108,8 @@ class Host(ABC):
     """Whether one batch may make any number of optimizer steps, at moments that the host can't foresee."""
     sees_whole_step = True
     """Whether the host has the step as a function, or else only the model's calls."""
+    clips_by_norm = False
+    """Whether the host can clip with the norms that the check has computed."""
     is_stopped = False
     early_moves: Saved | None = None
     """The state from before the running optimizer step, for an optimizer that moves weights before the check."""

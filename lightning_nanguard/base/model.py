@@ -190,9 +190,3 @@ def with_inner_optimizers(*optimizers: torch.optim.Optimizer) -> Iterator[torch.
 def is_third_party(optimizer: torch.optim.Optimizer | None) -> bool:
     """Say whether an optimizer is none of torch's own, whose ways of making NaN are few and known."""
     return optimizer is not None and not type(optimizer).__module__.startswith("torch.")
-
-
-def share_parameters(some: Iterable[torch.optim.Optimizer], others: Iterable[torch.optim.Optimizer]) -> bool:
-    """Say whether any parameter belongs to both of two groups of optimizers."""
-    own = {id(parameter) for optimizer in some for parameter in parameters_of(optimizer)}
-    return any(id(parameter) in own for optimizer in others for parameter in parameters_of(optimizer))

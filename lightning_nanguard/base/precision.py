@@ -16,7 +16,7 @@ class Precision(NamedTuple):
     @classmethod
     def current(cls, device: torch.device) -> "Precision":
         autocast = torch.get_autocast_dtype(device.type) if is_autocasting(device) else None
-        return cls(None if autocast is None else _name(autocast), _name(torch.get_default_dtype()))
+        return cls(None if autocast is None else dtype_name(autocast), dtype_name(torch.get_default_dtype()))
 
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
@@ -34,5 +34,5 @@ def is_autocasting(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
-def _name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

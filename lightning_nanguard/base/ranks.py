@@ -1,6 +1,7 @@
 """How the processes of a run agree. With one process, nothing here communicates."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,14 +25,18 @@ class Ranks:
         """Return the ranks of a process group, or a single one if there is no group."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls()
-        return cls(dist.get_rank(group), dist.get_world_size(group), device, group)
+        return cls(dist.get_rank(group), dist.get_world_size(group), _device_for(group, device), group)
 
     def sum(self, values: list[float]) -> list[float]:
         if self.size == 1:
             return values
         total = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(total, group=self.group)
-        return total.tolist()
+        return self.sum_on_device(total).tolist()
+
+    def sum_on_device(self, values: torch.Tensor) -> torch.Tensor:
+        """Sum a tensor on ``device`` in place, without waiting for the result."""
+        dist.all_reduce(values, group=self.group)
+        return values
 
     def any(self, flag: bool) -> bool:
         """Say whether the flag is true on any rank."""
@@ -42,9 +47,19 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.group)
+        # It sends from the current GPU, which a plain DDP script may never have set.
+        with (
+            torch.cuda.device(self.device) if self.device is not None and self.device.type == "cuda" else nullcontext()
+        ):
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def union(self, values: Iterable[T]) -> set[T]:
         """Return the values of all ranks together."""
         return set[T]().union(*self.gather(list(values)))
+
+
+def _device_for(group: Any, device: torch.device) -> torch.device:
+    """Return a device that a group can communicate on. An offloaded model lies on the CPU, which NCCL refuses."""
+    needs_gpu = device.type == "cpu" and dist.get_backend(group) in ("nccl", "cuda:nccl")
+    return torch.device("cuda", torch.cuda.current_device()) if needs_gpu else device

@@ -84,7 +84,7 @@ class RandomState:
     def restore(self) -> None:
         torch.set_rng_state(self.cpu)
         if self.on_device is not None:
-            _backend(self.device).set_rng_state(self.on_device, self.device)
+            _set_device_state(self.device, self.on_device)
         random.setstate(self.python)
         if self.numpy is not None:
             import_module("numpy.random").set_state(self.numpy)
@@ -112,7 +112,7 @@ class DeviceGenerator:
         return _backend(self.device).get_rng_state(self.device)
 
     def set_state(self, state: Tensor) -> None:
-        _backend(self.device).set_rng_state(state, self.device)
+        _set_device_state(self.device, state)
 
 
 def generators_of(devices: Iterable[torch.device]) -> list[DeviceGenerator]:
@@ -160,6 +160,15 @@ def _draw(generator: Any) -> None:
     else:
         for _ in range(997):
             generator.random()
+
+
+def _set_device_state(device: torch.device, state: Tensor) -> None:
+    backend = _backend(device)
+    if device.type in ("xpu", "npu") or not getattr(backend, "default_generators", ()):
+        backend.set_rng_state(state, device)
+    else:
+        # Through a second handle on the same state. Setting the generator itself makes cuDNN's RNNs draw a new seed.
+        backend.default_generators[device.index or 0].graphsafe_get_state().set_state(state)
 
 
 @cache

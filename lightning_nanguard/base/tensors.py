@@ -134,3 +134,19 @@ def first_index_of(flags: Tensor) -> tuple[int, ...]:
     """Return the index of the first true element."""
     first = flags.reshape(-1).to(torch.uint8).argmax().cpu()
     return tuple(int(index) for index in torch.unravel_index(first, flags.shape)) if flags.dim() else ()
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """Return a view with each element of a tensor once, which ``expand`` may have repeated."""
+    if tensor.layout != torch.strided or tensor.is_nested or 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
+
+
+def with_strides_of(model: Tensor, values: Tensor) -> Tensor:
+    """Return values laid out like another tensor. Fused attention refuses a bias that has lost its padding."""
+    if model.layout != torch.strided or model.is_nested or model.stride() == values.stride():
+        return values
+    core = unexpanded(model)
+    laid_out = core.new_empty_strided(core.shape, core.stride())
+    return laid_out.copy_(values[tuple(map(slice, core.shape))]).expand(model.shape)

@@ -17,6 +17,7 @@ from lightning_nanguard._compat.torch import buffers_of
 from lightning_nanguard.base.batch_copies import BatchCopy
 from lightning_nanguard.base.host import Position, Step
 from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.precision import dtype_name
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.base.version import __version__
 from lightning_nanguard.bundles.codec import Decoder, encode, is_lost, to_host
@@ -26,6 +27,7 @@ from lightning_nanguard.incident import Incident, incident_from_dict, require_ve
 from lightning_nanguard.reporting.wording import why_not_kept
 from lightning_nanguard.rerun.sandbox import model_preserved
 from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.state.frozen import fingerprints
 
 FORMAT = "lightning-nanguard bundle"
 FORMAT_VERSION = 2
@@ -48,9 +50,14 @@ def pack(
     attributes: Mapping[str, Any],
     objects: Mapping[str, Any],
     left_out: list[str],
+    marks: Mapping[str, int],
 ) -> dict[str, Any]:
-    """Return a scene as plain values and tensors. ``left_out`` gets a line for each part that can't be stored."""
-    model, guilty = scene.model, scene.window[scene.index]
+    """Return a scene as plain values and tensors, with fingerprints in the place of the weights in ``marks``.
+
+    ``left_out`` gets a line for each part that can't be stored.
+    """
+    model, guilty, earlier = scene.model, scene.window[scene.index], len(left_out)
+    weights = {name: tensor for name, tensor in model.parameters.items() if name not in marks}
     if guilty.missing:
         raise BundleError(why_not_kept(guilty.missing))
     window = [
@@ -65,7 +72,7 @@ def pack(
     ]
     if is_lost(window[-1]["batch"]):
         raise BundleError(f"{window[-1]['batch'][1]}, which only pickled code could rebuild")
-    lost_in_batch = bool(left_out)
+    lost_in_batch = len(left_out) > earlier
     hparams = hyperparameters_of(model.user_module)
     return {
         "format": FORMAT,
@@ -76,7 +83,8 @@ def pack(
         "step": scene.step.settings(),
         "window": window,
         "ends_window": guilty is scene.window[-1],
-        "weights": None if model.is_sharded else {name: to_host(tensor) for name, tensor in model.parameters.items()},
+        "weights": None if model.is_sharded else {name: to_host(tensor) for name, tensor in weights.items()},
+        "fingerprints": {name: [mark, dtype_name(model.parameters[name].dtype)] for name, mark in marks.items()},
         "buffers": {name: to_host(tensor) for name, tensor in buffers.items()},
         "attributes": {name: encode(value, name, []) for name, value in attributes.items()},
         "objects": {name: encode(value, name, []) for name, value in objects.items()},
@@ -141,6 +149,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
         require_version(bundle, FORMAT_VERSION, "bundle")
         if bundle["version"] == 1:
             bundle = _from_version_1(bundle)
+        bundle.setdefault("fingerprints", {})
         if missing := _KEYS - bundle.keys():
             raise ValueError(f"the bundle is damaged and lacks {', '.join(sorted(missing))}")
         bundle["incident"] = replace(incident_from_dict(bundle["incident"]), bundle=path)
@@ -164,14 +173,15 @@ def unpacked(
     lost: Callable[[str], Any] = lambda reason: None,
 ) -> Iterator[Scene]:
     """Lend the bundle's weights and buffers to a model, and give it its own back afterwards."""
-    _require_match(bundle["weights"], model)
+    weights = None if bundle["weights"] is None else bundle["weights"] | _frozen_weights(bundle, model)
+    _require_match(weights, model)
     decode = Decoder(model.device, bundle["device"] != "cpu", modules, lost)
     with ExitStack() as stack:
         stack.enter_context(model_preserved(model))
         frozen = set(bundle["frozen"])
         for name, parameter in model.parameters.items():
             stack.callback(_set_parameter, parameter, parameter.data, parameter.requires_grad, parameter.grad)
-            values = parameter.data if bundle["weights"] is None else bundle["weights"][name].to(parameter.device)
+            values = parameter.data if weights is None else weights[name].to(parameter.device)
             _set_parameter(parameter, values, name not in frozen, None)
         owners = {model.module_names[id(module)]: module for module in model.modules}
         for name, buffer in bundle["buffers"].items():
@@ -235,6 +245,21 @@ def _set_parameter(parameter: Tensor, values: Tensor, requires_grad: bool, gradi
     parameter.data = values
     parameter.requires_grad_(requires_grad)
     parameter.grad = gradient
+
+
+def _frozen_weights(bundle: dict[str, Any], model: ModelIndex) -> dict[str, Tensor]:
+    """Take the weights that a bundle left out from the model, after checking that they are the run's."""
+    found = {}
+    for name, (mark, dtype) in bundle["fingerprints"].items():
+        own = model.parameters.get(name)
+        values = None if own is None else own.detach().to(getattr(torch, dtype)).contiguous()
+        if values is None or fingerprints([values]) != [mark]:
+            raise BundleError(
+                f"The bundle leaves out the frozen weights, and this model's {name} is not the run's. "
+                "Pass a model that has loaded them, or name a function that returns one."
+            )
+        found[name] = values.to(getattr(torch, bundle.get("cast_to", dtype))) if values.is_floating_point() else values
+    return found
 
 
 def _require_match(weights: Mapping[str, Tensor] | None, model: ModelIndex) -> None:

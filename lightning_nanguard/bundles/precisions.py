@@ -32,5 +32,7 @@ def in_precision(bundle: dict[str, Any], precision: str) -> dict[str, Any]:
     }
     window = [saved | {"batch": tree_map(cast, saved["batch"])} for saved in bundle["window"]]
     return (
-        bundle | tensors | {"window": window, "step": bundle["step"] | {"autocast": autocast, "default_dtype": dtype}}
+        bundle
+        | tensors
+        | {"window": window, "cast_to": dtype, "step": bundle["step"] | {"autocast": autocast, "default_dtype": dtype}}
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning_nanguard.base import batches
 from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.tensors import size_in_bytes
 from lightning_nanguard.bundles.format import pack, plain_attributes
 from lightning_nanguard.bundles.references import factory_to_complete, global_name_of, replay_command
 from lightning_nanguard.diagnosis.findings import Patch
@@ -19,15 +20,19 @@ from lightning_nanguard.reporting.cases import SavedBundle
 from lightning_nanguard.reporting.files import Folder
 from lightning_nanguard.rerun.sandbox import model_preserved
 from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.state.frozen import FrozenWeights
 from lightning_nanguard.state.objects import object_state
 from lightning_nanguard.state.savepoint import SavedAttributes, Savepoint
+
+MAX_WEIGHT_BYTES = 256 * 2**20
+"""A model with more than this is saved without its frozen weights."""
 
 
 class BundleSaver:
     """Writes bundles to a folder. The guilty rank does the writing, since it has the batch."""
 
-    def __init__(self, model: ModelIndex, folder: Folder, earlier: Iterable[Incident]) -> None:
-        self.folder = folder
+    def __init__(self, model: ModelIndex, folder: Folder, earlier: Iterable[Incident], frozen: FrozenWeights) -> None:
+        self.folder, self.frozen = folder, frozen
         self._saved: set[tuple[Any, ...]] = {cause_of(incident) for incident in earlier if incident.bundle}
         self._initial_attributes = plain_attributes(model, SavedAttributes(model.custom_modules).values)
         self._initial_objects = {name: value for name, value in object_state(model) if isinstance(value, Number)}
@@ -72,7 +77,11 @@ class BundleSaver:
                 for name, value in object_state(model)
                 if not (isinstance(value, Number) and value is self._initial_objects.get(name))
             }
-        contents = pack(scene, report, savepoint.buffers.values(), attributes, objects, left_out)
+        is_large = sum(map(size_in_bytes, model.parameters.values())) > MAX_WEIGHT_BYTES
+        fingerprints = self.frozen.unchanged() if is_large else {}
+        if fingerprints:
+            left_out.append("the frozen weights, for their size. A replay needs a model that has them")
+        contents = pack(scene, report, savepoint.buffers.values(), attributes, objects, left_out, fingerprints)
         loss_fn = scene.step.function if contents["step"]["kind"] == "loop" else None
         contents["step"]["model_global"] = loss_fn and global_name_of(model.user_module, loss_fn)
         stem = f"step-{report.global_step}" + (f"-rank-{ranks.rank}" if ranks.size > 1 else "")

@@ -9,12 +9,10 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from lightning_nanguard._compat.torch import foreach_norm, group_by_device_and_dtype, local_shard
-from lightning_nanguard.base.tensors import PLAIN_TYPES, comparable
+from lightning_nanguard._compat.torch import clips_with_foreach, foreach_norm, group_by_device_and_dtype, local_shard
+from lightning_nanguard.base.tensors import comparable, unexpanded
 
-_STRIDED = frozenset({torch.strided})
-_layout, _is_nested = attrgetter("layout"), attrgetter("is_nested")
-
+_kind_of = attrgetter("__class__", "layout", "is_nested", "dtype", "device")
 
 # On the CPU a small tensor's norm is nearly all overhead, so many of one shape are stacked and measured at once.
 _SMALL = 2048
@@ -25,13 +23,19 @@ _STACK_ELEMENTS = 2**16
 class Plan:
     """How to measure a list that is the same on every step, worked out once."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        kinds = {(type(tensor), tensor.layout, tensor.dtype, tensor.device) for tensor in tensors}
-        is_uniform = len(kinds) == 1 and type(tensors[0]) is Tensor and tensors[0].layout == torch.strided
+    def __init__(self, tensors: list[Tensor], for_clipping: bool = False) -> None:
+        kinds = set(map(_kind_of, tensors))
+        is_uniform = len(kinds) == 1 and all(_dense(tensor) is tensor for tensor in tensors)
         self.count = len(tensors) if is_uniform else 0
         """The leading tensors that are dense and of one device and dtype, and so need no sorting."""
+        self.kind = kinds.pop() if is_uniform else None
+        self.is_as_clipping = (
+            is_uniform and for_clipping and _keeps_dtype(tensors[0]) and clips_with_foreach(tensors[0])
+        )
+        """Whether the first vector begins with the very norms that ``clip_grad_norm_`` would compute."""
         by_shape: dict[torch.Size, list[int]] = {}
-        if is_uniform and tensors[0].is_cpu and tensors[0].dtype in (torch.float32, torch.float64, torch.bfloat16):
+        may_stack = is_uniform and not self.is_as_clipping
+        if may_stack and tensors[0].is_cpu and tensors[0].dtype in (torch.float32, torch.float64, torch.bfloat16):
             for index, tensor in enumerate(tensors):
                 by_shape.setdefault(tensor.shape, []).append(index)
         self.stacks: list[list[int]] = []
@@ -39,8 +43,9 @@ class Plan:
             if len(indices) >= _MANY and 0 < shape.numel() <= _SMALL:
                 height = _STACK_ELEMENTS // shape.numel()
                 self.stacks += [indices[start : start + height] for start in range(0, len(indices), height)]
-        self.stacked = [index for stack in self.stacks for index in stack]
-        self.unstacked = sorted(set(range(self.count)).difference(self.stacked))
+        stacked = [index for stack in self.stacks for index in stack]
+        self.unstacked = sorted(set(range(self.count)).difference(stacked))
+        self.order = stacked + self.unstacked
 
 
 NO_PLAN = Plan([])
@@ -55,45 +60,63 @@ class Norms:
     __slots__ = ("order", "vectors")
 
     def __init__(self, tensors: list[Tensor], plan: Plan = NO_PLAN) -> None:
-        self.vectors = [
-            torch.linalg.vector_norm(torch.stack([tensors[i] for i in stack]).reshape(len(stack), -1), dim=1)
-            for stack in plan.stacks
-        ]
-        known = [tensors[i] for i in plan.unstacked] if plan.stacks else tensors[: plan.count]
-        rest = known[-1:] + tensors[plan.count :]  # one known tensor finds the group for all of them
-        is_plain = PLAIN_TYPES.issuperset(map(type, rest)) and _STRIDED.issuperset(map(_layout, rest))
-        if not is_plain or any(map(_is_nested, rest)):
-            rest = [_dense(tensor) for tensor in rest]
-        groups = list(group_by_device_and_dtype(rest))
-        self.order = plan.stacked.copy()
+        self.vectors: list[Tensor] = []
+        self.order: list[int] = []
         """Where each norm of the vectors belongs; empty if they are in order."""
-        for dtype, group, indices in groups:
-            leads = bool(known) and indices[0] == 0
-            self.vectors.append(torch.stack(_norms(known[:-1] + group if leads else group, dtype)))
-            if plan.stacks or len(groups) > 1:
-                first_of_rest = plan.count - 1 if known else plan.count
-                self.order += plan.unstacked if leads else []
-                self.order += [first_of_rest + i for i in (indices[1:] if leads else indices)]
+        main, rest = tensors[: plan.count], tensors[plan.count :]
+        if plan.stacks:
+            for stack in plan.stacks:
+                rows = torch.stack([tensors[i] for i in stack]).reshape(len(stack), -1)
+                self.vectors.append(torch.linalg.vector_norm(rows, dim=1))
+            main = [tensors[i] for i in plan.unstacked]
+        alike, others = [], {}
+        for position, tensor in enumerate(rest, plan.count):
+            tensor = (
+                tensor if type(tensor) is Tensor and tensor.is_cpu and _kind_of(tensor) == plan.kind else _dense(tensor)
+            )
+            if _kind_of(tensor) == plan.kind:
+                main.append(tensor)
+                alike.append(position)
+            else:
+                others[position] = tensor
+        if main:
+            self.vectors.append(torch.stack(_norms(main)))
+        if plan.stacks or others:
+            self.order, positions = plan.order + alike, list(others)
+            for _, group, indices in group_by_device_and_dtype(list(others.values())):
+                self.vectors.append(torch.stack(_norms(group)))
+                self.order += [positions[i] for i in indices]
 
 
 def _dense(tensor: Tensor) -> Tensor:
+    """Return a tensor's values in a form that one fused kernel can take. One odd tensor slows a whole list down."""
     tensor = local_shard(tensor)
-    if tensor.layout == torch.strided and not tensor.is_nested:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        tensor = comparable(tensor.coalesce() if tensor.is_sparse else tensor)
+    if tensor.is_cpu:
         return tensor
-    return comparable(tensor.coalesce() if tensor.is_sparse else tensor)
+    if tensor.numel() == 0:  # before torch 2.6, the norms after an empty tensor are shifted
+        return tensor.new_zeros(1)
+    if tensor.is_contiguous():
+        return tensor
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor if tensor.permute(by_stride).is_contiguous() else unexpanded(tensor).contiguous()
 
 
-def _norms(group: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...] | list[Tensor]:
-    if dtype in (torch.float32, torch.float64):
+def _keeps_dtype(tensor: Tensor) -> bool:
+    """Say whether a tensor's norm is safe in its own dtype. The CPU would copy bfloat16 to widen it, to no gain."""
+    return tensor.dtype in (torch.float32, torch.float64) or (tensor.dtype is torch.bfloat16 and tensor.is_cpu)
+
+
+def _norms(group: list[Tensor]) -> tuple[Tensor, ...] | list[Tensor]:
+    if _keeps_dtype(group[0]):
         return foreach_norm(group)
-    if dtype is torch.bfloat16 and group[0].is_cpu:  # has float32's range, and the CPU would copy to widen it
-        return foreach_norm(group)
-    if dtype in (torch.float16, torch.bfloat16):
+    if group[0].dtype in (torch.float16, torch.bfloat16):
         return foreach_norm(group, 2, dtype=torch.float32)
     return [torch.linalg.vector_norm(comparable(tensor).float()) for tensor in group]
 
 
-def read(*items: Norms | Sequence[Tensor]) -> list[list[float]]:
+def read(*items: Norms | Sequence[Tensor] | None) -> list[list[float]]:
     """Bring norms and lists of one-element tensors to the host, stalling once for each accelerator."""
     results: list[list[float]] = []
     shuffled: list[tuple[list[int], list[float]]] = []
@@ -101,6 +124,8 @@ def read(*items: Norms | Sequence[Tensor]) -> list[list[float]]:
     for item in items:
         values: list[float] = []
         results.append(values)
+        if not item:
+            continue
         if isinstance(item, Norms):
             if item.order:
                 shuffled.append((item.order, values))

@@ -10,7 +10,7 @@ from lightning_nanguard.base.tensors import kind_of, nonfinite_kind
 from lightning_nanguard.checks.failure import Poison, Sign
 from lightning_nanguard.checks.norms import exact_norm, norm_limit
 
-_FITS_EVERY_DTYPE = 6e4
+FITS_EVERY_DTYPE = 6e4
 
 
 @dataclass(slots=True)
@@ -34,6 +34,10 @@ class Reading:
     """Those that were NaN before the step."""
     stale_weight: Sign | None = None
     bad_setting: Poison | None = None
+    device_norms: Tensor | None = None
+    """The gradients' norms, if clipping can use them."""
+    vote: Sequence[float] = ()
+    """The sums over all ranks of their doubts, squared norms and losses."""
 
     # These are the same on every rank.
     loss: float = math.nan
@@ -90,7 +94,7 @@ class Reading:
 
 def overflows(total: float, parameters: Sequence[Tensor], norms: Sequence[float] = ()) -> bool:
     """Say whether clipping would compute Inf, for the total or for one tensor in its own dtype."""
-    if total <= _FITS_EVERY_DTYPE or not parameters:
+    if total <= FITS_EVERY_DTYPE or not parameters:
         return False
     limits = [norm_limit(parameter.dtype) for parameter in parameters]
     return total > max(limits) or any(norm > limit for norm, limit in zip(norms, limits, strict=False))

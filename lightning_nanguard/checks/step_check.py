@@ -12,11 +12,13 @@ from lightning_nanguard.base.host import ForcedStep, Host
 from lightning_nanguard.base.model import is_third_party, parameters_of
 from lightning_nanguard.base.tensors import can_be_nonfinite, nonfinite_kind
 from lightning_nanguard.checks.buffer_check import BufferCheck
+from lightning_nanguard.checks.device_asserts import explained, is_device_assert
 from lightning_nanguard.checks.failure import Failure, Sign, merge_failures
 from lightning_nanguard.checks.locate import locate_failure, nonfinite_inputs
 from lightning_nanguard.checks.norms import NO_PLAN, Norms, Plan, read
 from lightning_nanguard.checks.poison import bad_setting
-from lightning_nanguard.checks.reading import Reading, overflows
+from lightning_nanguard.checks.reading import FITS_EVERY_DTYPE, Reading, overflows
+from lightning_nanguard.checks.vote import Ballot, Vote
 from lightning_nanguard.checks.window import MicroBatch, UsualInput, Window
 
 
@@ -31,10 +33,12 @@ class StepCheck:
         self._plans: dict[int, tuple[int, Plan]] = {}
         self._masked_weights: dict[int, set[int]] = {}
         self._shares: dict[int, float] = {}
+        self._vote = Vote(host.ranks)
 
     def record_loss(self, micro: MicroBatch, loss: Tensor) -> None:
         loss = local_shard(loss.detach())
-        micro.losses.append(loss if loss.numel() == 1 else loss.float().mean())
+        # A copy, since a CUDA graph reuses the memory of its outputs.
+        micro.losses.append(loss.clone() if loss.numel() == 1 else loss.float().mean())
 
     def record_gradients(self, micro: MicroBatch) -> None:
         """Note the gradients' norms, so that a bad window can tell which of its batches spoiled them."""
@@ -51,7 +55,6 @@ class StepCheck:
         buffers = {name: buffer for name, buffer in self.host.model.buffers().items() if can_be_nonfinite(buffer)}
         micro.buffer_names, micro.buffer_norms = list(buffers), Norms(list(buffers.values()))
         micro.input_norms = Norms(micro.inputs)
-        micro.losses = [loss.clone() for loss in micro.losses]  # a CUDA graph reuses the memory of its outputs
 
     def find_failure(
         self, window: Window, optimizer: Optimizer | None, reading: Reading, forced: ForcedStep | None
@@ -72,37 +75,62 @@ class StepCheck:
                     self.usual_inputs.update(nonfinite_inputs(micro, norms))
         return failure
 
-    def measure(self, window: Window, optimizer: Optimizer | None) -> Reading:
+    def measure(self, window: Window, optimizer: Optimizer | None, with_other_ranks: bool = False) -> Reading:
         """Bring the step's losses and norms to the host, with one read-back."""
-        last = window[-1]
-        parameters, gradients = gradients_of(self.host.parameters_in_step(optimizer))
+        try:
+            return self._measure(window, optimizer, with_other_ranks and self.host.ranks.size > 1)
+        except RuntimeError as error:
+            if is_device_assert(error):
+                raise explained(error, self.host.model) from error
+            raise
+
+    def _measure(self, window: Window, optimizer: Optimizer | None, votes: bool) -> Reading:
+        host, last = self.host, window[-1]
+        all_parameters = host.parameters_in_step(optimizer)
+        parameters, gradients = gradients_of(all_parameters)
         buffers = self.buffers.tensors()
-        scale = None if self.host.scaler is None else scale_of(self.host.scaler)
+        scale = None if host.scaler is None else scale_of(host.scaler)
+        is_scaled = scale is not None and host.gradients_are_scaled(optimizer)
+        bad_rate = None if optimizer is None else bad_setting([optimizer])
         # Any other optimizer may spoil a weight that the next batches don't use, and the wrong one would be charged.
-        weights = parameters_of(optimizer) if is_third_party(optimizer) else []
-        norms, weight_norms, losses, scales, unclipped, *input_norms = read(
-            self._norms(optimizer, gradients, buffers + last.inputs),
-            Norms([weight.detach() for weight in weights]) if weights else (),
-            [loss for micro in window for loss in micro.losses],
-            () if scale is None else (scale,),
-            last.gradient_norms.get(id(optimizer), ()) if scale is None else (),
-            *[micro.input_norms or () for micro in window[:-1]],
+        weights = all_parameters if is_third_party(optimizer) else []
+        weight_norms = Norms([weight.detach() for weight in weights]) if weights else None
+        unclipped = last.gradient_norms.get(id(optimizer)) if scale is None else None
+        losses = last.losses if len(window) == 1 else [loss for micro in window for loss in micro.losses]
+        if votes:
+            parts = [self._norms(optimizer, gradients, []), Norms(buffers), Norms(last.inputs)]
+            shares = set(map(self._shard_count, parameters)) if self._is_sharded else set()
+            others = [
+                vector for norms in (weight_norms, unclipped) if isinstance(norms, Norms) for vector in norms.vectors
+            ]
+            has_doubts = bool(bad_rate or self.buffers.healed) or len(shares) > 1
+            ballot = Ballot(
+                parts[0].vectors, max(shares, default=1), losses, scale, is_scaled, others, parts[1].vectors, has_doubts
+            )
+            vote = [self._vote.cast(ballot)]
+        else:
+            parts, vote = [self._norms(optimizer, gradients, buffers + last.inputs)], []
+        earlier_inputs = [micro.input_norms for micro in window[:-1]]
+        loss_values, scales, sums, weight_values, unclipped_values, *rest = read(
+            losses, None if scale is None else (scale,), vote, weight_norms, unclipped, *earlier_inputs, *parts
         )
+        norms = rest[-3] + rest[-2] + rest[-1] if votes else rest[-1]
         first_buffer, first_input = len(gradients), len(gradients) + len(buffers)
-        reading = Reading(parameters, norms[:first_buffer], losses, [*input_norms, norms[first_input:]])
+        input_norms = [*rest[: len(earlier_inputs)], norms[first_input:]]
+        reading = Reading(parameters, norms[:first_buffer], loss_values, input_norms, bad_setting=bad_rate, vote=sums)
         if scales and scales[0] > 0:
             reading.scale = scales[0]
-            reading.losses = [loss / reading.scale for loss in losses]
+            reading.losses = [loss / reading.scale for loss in loss_values]
         reading.loss = sum(reading.losses)
-        is_scaled = reading.scale != 1 and self.host.gradients_are_scaled(optimizer)
         reading.inspect_gradients(gradients, reading.scale if is_scaled else 1.0)
-        if unclipped and not reading.bad_gradients and not reading.overflowed:
-            reading.clipped_overflow = overflows(math.hypot(*unclipped), parameters)
+        if unclipped_values and not reading.has_bad_gradients:
+            reading.clipped_overflow = overflows(math.hypot(*unclipped_values), parameters)
         if buffers or self.buffers.healed:
             reading.spoiled_buffers, reading.stale_buffers = self.buffers.judge(norms[first_buffer:first_input])
         if weights:
-            reading.stale_weight = self._newly_nonfinite(optimizer, weights, weight_norms)
-        reading.bad_setting = None if optimizer is None else bad_setting([optimizer])
+            reading.stale_weight = self._newly_nonfinite(optimizer, weights, weight_values)
+        if host.clips_by_norm and self._plans.get(id(optimizer), (0, NO_PLAN))[1].is_as_clipping:
+            reading.device_norms = parts[0].vectors[0][:first_buffer]
         return reading
 
     def _newly_nonfinite(self, optimizer: Optimizer | None, weights: list[Tensor], norms: list[float]) -> Sign | None:
@@ -119,7 +147,8 @@ class StepCheck:
         count, plan = self._plans.get(id(optimizer), (0, NO_PLAN))
         if count != len(gradients):
             # Only while every parameter has a gradient does the same count mean the same gradients.
-            plan = Plan(gradients) if len(gradients) == len(self.host.parameters_in_step(optimizer)) else NO_PLAN
+            is_complete = len(gradients) == sum(p.requires_grad for p in self.host.parameters_in_step(optimizer))
+            plan = Plan(gradients, self.host.clips_by_norm) if is_complete else NO_PLAN
             self._plans[id(optimizer)] = (len(gradients), plan)
         try:
             return Norms(gradients + others, plan)
@@ -132,6 +161,9 @@ class StepCheck:
         ranks, is_bad = self.host.ranks, any(reading.signs())
         if ranks.size == 1:
             return is_bad
+        if reading.vote and reading.vote[0] == 0 and reading.vote[1] <= ranks.size * FITS_EVERY_DTYPE**2:
+            reading.grad_norm, reading.loss = math.sqrt(reading.vote[1] / ranks.size), reading.vote[2] / ranks.size
+            return False
         if self._is_sharded:
             pairs = zip(reading.parameters, reading.norms, strict=True)
             square = sum(norm * norm * self._shard_count(parameter) for parameter, norm in pairs)
@@ -140,6 +172,7 @@ class StepCheck:
         bad_ranks, square, loss = ranks.sum([float(is_bad), square, reading.loss])
         reading.grad_norm, reading.loss = math.sqrt(square / ranks.size), loss / ranks.size
         if not bad_ranks:
+            self._vote.accept()
             reading.overflowed = overflows(reading.grad_norm, parameters_of(optimizer))
         return bad_ranks > 0 or reading.overflowed
 

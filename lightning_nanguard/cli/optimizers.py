@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_nanguard._compat.patching import do_nothing, wrapped_everywhere
+from lightning_nanguard.engine import claims
 from lightning_nanguard.options import Options
 
 if TYPE_CHECKING:
@@ -32,16 +33,15 @@ class OptimizerWatch(ExitStack):
         self._watcher: Watcher | None = None
         self._set_aside: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._watches = self._returns = self._steps = 0
-        self._has_given_up = False
+        self._guards_before, self._has_given_up = claims.guards_made, False
         self.push(self._close)
         self.enter_context(wrapped_everywhere(Optimizer, "__init__", self._on_new))
         self.callback(register_optimizer_step_pre_hook(self._on_step).remove)
 
     @property
     def has_guarded(self) -> bool:
-        claims = sys.modules.get("lightning_nanguard.engine.claims")
         steps = self._steps + (0 if self._watcher is None else self._watcher.ledger.steps)
-        return steps > 0 or (claims is not None and claims.guards_made > self._watches)
+        return steps > 0 or claims.guards_made > self._guards_before + self._watches
 
     def _on_new(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)

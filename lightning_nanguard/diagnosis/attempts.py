@@ -250,6 +250,8 @@ class _Replay:
     def _judge(self, mode: ReplayMode, buffers: SavedBuffers) -> None:
         result, model = self.result, self.scene.model
         outsiders = [leaf for leaf in mode.new_gradients.values() if model.name_of(leaf) in self.scene.outsiders]
+        if self.variation.in_float64:  # the copies have the gradients
+            outsiders = list(mode.new_gradients.values())
         parameters = [parameter for parameter in (*self.scene.parameters, *outsiders) if parameter.grad is not None]
         gradients: list[Any] = [parameter.grad for parameter in parameters]
         reading = Reading(parameters, read(Norms(gradients))[0])

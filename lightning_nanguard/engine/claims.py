@@ -5,8 +5,6 @@ from contextlib import contextmanager
 
 from torch.optim import Optimizer
 
-from lightning_nanguard.base.model import share_parameters
-
 _watches: dict[Callable[[], None], Sequence[Optimizer]] = {}
 guards_made = 0
 """In this process, of any kind."""
@@ -28,5 +26,9 @@ def claim(optimizers: Sequence[Optimizer]) -> None:
     global guards_made
     guards_made += 1
     for give_way, watched in list(_watches.items()):
-        if share_parameters(watched, optimizers):
+        if not _parameter_ids(watched).isdisjoint(_parameter_ids(optimizers)):
             give_way()
+
+
+def _parameter_ids(optimizers: Sequence[Optimizer]) -> set[int]:
+    return {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}

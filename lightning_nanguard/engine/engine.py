@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanguard.base.host import ForcedStep, Host, Step
+from lightning_nanguard.checks.device_asserts import BCE_ADVICE, asserting_losses
 from lightning_nanguard.checks.failure import Failure
 from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.recorder import Recorder
@@ -49,6 +50,8 @@ class Verdict(NamedTuple):
     is_allowed: bool
     grad_norm: float | None = None
     has_loss: bool = True
+    device_norms: Tensor | None = None
+    """The norm of each gradient, exactly as torch's clipping would compute it, if the host ``clips_by_norm``."""
 
     @property
     def makes_update(self) -> bool:
@@ -79,13 +82,20 @@ class Engine:
         """The one that is running."""
         self._batch_metrics: SavedMetrics | None = None
         """From the start of the running batch."""
+        self._last_metrics: SavedMetrics | None = None
+        """From the start of the last update, while no evaluation or repair can have changed one unseen."""
         self._figures: dict[str, float] = {}
         host.publish(self._scalars, is_news=ledger.bad_steps > 0)
+        for name in asserting_losses(host.model)[:1] if host.model.device.type not in ("cpu", "mps") else ():
+            reporter.announce(
+                "bce", f"can't save the run if NaN reaches the nn.BCELoss `{name}` on a GPU. {BCE_ADVICE}"
+            )
 
     def barrier(self, reason: Barrier) -> Incident | None:
         """Make sure that the state is finite if it is about to be trusted. Return the incident if it was not."""
         if reason is Barrier.BATCH:
             return self._before_batch()
+        self._last_metrics = None
         if reason is Barrier.RELOAD:
             self._update = None
             self._keeper.forget()
@@ -167,7 +177,7 @@ class Engine:
         else:  # a loop may catch the error and go on
             update.window.pop()
             if not update.window:
-                self._responder.clean_up_after_error(update)
+                self._responder.clean_up_after_error(update, error)
         self._batch = None
         return False
 
@@ -175,6 +185,7 @@ class Engine:
         """Judge the step. A host that can't be vetoed calls this after the fact, and says what was ``forced``."""
         update = self._update = self._update or self._new_update()
         update.optimizer, update.is_step = optimizer, optimizer is not None or forced is not None
+        self._keeper.snapshots.wait()
         if forced is None and (self._host.is_stopped or update.is_obsolete):
             update.enter(Phase.VETOED)
             return Verdict(False)
@@ -182,7 +193,7 @@ class Engine:
             return Verdict(True)
         update.enter(Phase.MEASURED)
         if update.reading is None or not update.is_read_early:
-            update.reading = self._recorder.check.measure(update.window, optimizer)
+            update.reading = self._recorder.check.measure(update.window, optimizer, with_other_ranks=True)
         reading = update.reading
         failure = self._find_failure(update, forced)
         if reading.losses:
@@ -190,13 +201,15 @@ class Engine:
             if self._logs_rate and optimizer is not None:
                 number = self._host.optimizers.index(optimizer)
                 self._figures["nanguard/lr"] = self._ledger.rate_factor.rate_in_force(number, optimizer)
-        update.case = self._responder.assess_step(update, failure) if failure or update.retry else None
+        update.case = None
+        if failure or update.retry:
+            update.case, self._last_metrics = self._responder.assess_step(update, failure), None
         is_allowed = update.case is None or (update.retry is None and not update.case.drops_step)
         update.enter(Phase.ALLOWED if is_allowed else Phase.VETOED)
         if is_allowed and update.case is not None:  # now, while the weights are those that the step saw
             self._restore_nonfinite_metrics()
             update.incident = self._responder.carry_out(update.case, update)
-        return Verdict(is_allowed, reading.grad_norm, bool(reading.losses))
+        return Verdict(is_allowed, reading.grad_norm, bool(reading.losses), reading.device_norms)
 
     def retry(self) -> list[MicroBatch]:
         """After a veto, return the batches that a repair wants run again, if any, and rewind to before them.
@@ -267,13 +280,15 @@ class Engine:
         self._ledger.float32.lift()
 
     def _new_update(self) -> Update:
-        return Update(Savepoint(self._host, self._recorder.buffers))
+        savepoint = Savepoint(self._host, self._recorder.buffers, self._last_metrics)
+        self._last_metrics = savepoint.metrics
+        return Update(savepoint)
 
     def _before_batch(self) -> Incident | None:
         update = self._update
         if update is not None and update.window:
             update.savepoint.metrics.resume()
-            self._batch_metrics = SavedMetrics(self._host)
+            self._batch_metrics = SavedMetrics(self._host, update.savepoint.metrics)
             return None
         self._update = None
         incident = None

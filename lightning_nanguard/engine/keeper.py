@@ -52,6 +52,8 @@ class Keeper:
     def keep_verified(self) -> None:
         """Take the snapshots that are due, of a state that has just been verified."""
         self.is_trusted, self.recorded = True, []
+        if self.last_update is None and not self.snapshots.is_enabled:  # bundles need to know what is frozen
+            self.snapshots.frozen.review()
         if self.snapshots.is_due():
             with self.ledger.rate_factor.lifted(self.host.optimizers):
                 self.snapshots.take()
@@ -75,6 +77,8 @@ class Keeper:
         with rates.lifted(self.host.optimizers):
             snapshot = self.snapshots.restore(step)
             rates.value *= rate_factor
+        for name in self.snapshots.frozen.review()[:1]:
+            self.reporter.warn("frozen", f"could not roll {name} back: it seemed frozen, and no copy of it fitted.")
         self.just_before, self.recorded = None, []
         self.history.rewind(step)
         for watch in self.ledger.losses.values():

@@ -11,6 +11,7 @@ from lightning_nanguard._compat.patching import do_nothing
 from lightning_nanguard.base.host import Host, Position
 from lightning_nanguard.base.model import is_third_party, parameters_of
 from lightning_nanguard.bundles.saver import BundleSaver
+from lightning_nanguard.checks.device_asserts import is_device_assert
 from lightning_nanguard.checks.failure import Failure, Poison, Sign, Spike
 from lightning_nanguard.checks.growth import LossWatch
 from lightning_nanguard.checks.poison import find_poison
@@ -56,7 +57,7 @@ class Responder:
         self.on_incident = on_incident
         self.policy = Policy(options)
         self.keeper = keeper
-        self.bundles = BundleSaver(host.model, reporter.folder, ledger.incidents)
+        self.bundles = BundleSaver(host.model, reporter.folder, ledger.incidents, keeper.snapshots.frozen)
         self.find_poison = partial(find_poison, host, recorder.state_check)
         is_sharded = options.diagnose == "auto" and host.ranks.any(host.model.is_sharded)
         why_no_replay = Unknown.SHARDED if is_sharded else None if options.diagnose else Unknown.NOT_ASKED
@@ -162,7 +163,12 @@ class Responder:
     def blames_nan(self, update: Update, error: BaseException) -> bool:
         """Say whether a NaN or Inf caused an error from the running batch."""
         is_candidate = isinstance(error, Exception) and not isinstance(error, _NEVER_FROM_NAN)
-        if not is_candidate or not self.host.can_survive_errors or not self.investigator.may_replay:
+        if (
+            not is_candidate
+            or is_device_assert(error)
+            or not self.host.can_survive_errors
+            or not self.investigator.may_replay
+        ):
             return False
         assert isinstance(error, Exception)
         index, replay = len(update.window) - 1, None
@@ -180,10 +186,10 @@ class Responder:
         update.retry.has_raised = True
         return True
 
-    def clean_up_after_error(self, update: Update) -> None:
+    def clean_up_after_error(self, update: Update, error: BaseException) -> None:
         """Leave no NaN behind from a batch that raised, and check the state before the next."""
         self.keeper.is_trusted &= self.host.ranks.size > 1  # several ranks can check it only together
-        if self.policy.drops_steps and self.recorder.buffers.spoiled():
+        if self.policy.drops_steps and not is_device_assert(error) and self.recorder.buffers.spoiled():
             update.savepoint.restore()
 
     def may_be_empty(self, batch: MicroBatch, update: Update | None) -> bool:

@@ -14,6 +14,7 @@ from lightning_nanguard._compat.frames import is_plumbing, tensor_subclass_being
 from lightning_nanguard.base.float32 import HALF
 from lightning_nanguard.base.ranks import Ranks
 from lightning_nanguard.base.tensors import overwrite, real_values
+from lightning_nanguard.rerun.asserts import refuse_invalid_arguments
 
 _ALLOCATORS = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 
@@ -165,6 +166,7 @@ class ReplayMode(compat.TorchDispatchMode):
 
     def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         """Run one op. Subclasses watch it here."""
+        refuse_invalid_arguments(op, info.name, args, kwargs)
         result = op(*args, **kwargs)
         if info.allocates and result.is_floating_point() and result.layout == torch.strided and result.numel():
             self.has_allocated = True

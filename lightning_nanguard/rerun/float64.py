@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_nanguard._compat.torch import buffers_of, tree_map
+from lightning_nanguard._compat.torch import buffers_of, own_parameters, tree_map
 from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.rerun.asserts import refuse_invalid_arguments
 from lightning_nanguard.rerun.dispatch import OpInfo, ReplayMode, tensors_of
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
@@ -21,9 +22,19 @@ def widened(value: Any) -> Any:
 
 @contextmanager
 def with_float64_weights(model: ModelIndex) -> Iterator[None]:
-    """Widen a model's parameters and buffers. Only for use in a sandbox, which puts them back."""
-    for parameter in model.parameters.values():
-        parameter.data = widened(parameter.data)
+    """Give a model float64 copies of its parameters and buffers. Only for use in a sandbox, which puts them back.
+
+    A module's own parameters stay as they are: one whose dtype changes loses the hook by which DDP reduces it.
+    """
+    copies: dict[int, nn.Parameter] = {}
+    for table in map(own_parameters, model.modules):
+        for key, parameter in table.items():
+            if parameter is not None and parameter.dtype in _NARROW:
+                if id(parameter) not in copies:
+                    copies[id(parameter)] = nn.Parameter(widened(parameter.data), parameter.requires_grad)
+                table[key] = copies[id(parameter)]
+    for tensor in model.parameters.values() if model.root is None else ():
+        tensor.data = widened(tensor.data)
     for module, key, buffer in model.buffer_slots():
         buffers_of(module)[key] = widened(buffer)
     yield
@@ -36,6 +47,7 @@ class Float64Mode(ReplayMode):
         if info.is_view or info.is_collective:
             return op(*args, **kwargs)
         if info.is_random and "attention" not in info.name:
+            refuse_invalid_arguments(op, info.name, args, kwargs)
             return self._draw_in_float32(op, args, kwargs, written)
         if kwargs.get("dtype") in _NARROW and info.name == "_to_copy" and torch.is_grad_enabled():
             kwargs = kwargs | {"dtype": torch.float64}

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from lightning_nanguard._compat.torch import buffers_of, foreach_copy, group_by_device_and_dtype, local_shard
+from lightning_nanguard._compat.torch import buffers_of, foreach_copy, local_shard
 from lightning_nanguard.base.model import BufferSlot, ModelIndex
 from lightning_nanguard.base.tensors import can_be_overwritten, comparable, nonfinite_kind, overwrite
 
@@ -35,11 +35,12 @@ class SavedBuffers:
                 return
             self._layout = layout
             self._copies = {i: buffer.clone() for i, buffer in enumerate(live) if buffer is not None}
-        slots = list(self._copies)
-        self._groups = [
-            (copies, [slots[i] for i in indices])
-            for _, copies, indices in group_by_device_and_dtype(list(self._copies.values()))
-        ]
+        groups: dict[object, list[int]] = {}
+        for i, copy in self._copies.items():
+            # A buffer with gaps or repeats would send the others of its group down the slow path.
+            is_like_copy = copy.numel() > 0 and copy.stride() == live[i].stride()  # type: ignore[union-attr]
+            groups.setdefault((copy.device, copy.dtype) if is_like_copy else i, []).append(i)
+        self._groups = [([self._copies[i] for i in indices], indices) for indices in groups.values()]
 
     def restore(self) -> None:
         known = {(id(module), key) for module, key, _ in self._slots}

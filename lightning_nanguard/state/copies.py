@@ -3,16 +3,17 @@
 import copy
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanguard._compat.torch import is_dtensor_type, local_shard
+from lightning_nanguard._compat.torch import inner_tensors, is_dtensor_type, local_shard
 from lightning_nanguard.base.model import with_inner_optimizers
 from lightning_nanguard.base.tensors import holds_values, overwrite, size_in_bytes
+from lightning_nanguard.state.side_stream import SideCopies
 
 
 class TensorCopy:
@@ -53,11 +54,27 @@ class TensorCopy:
             overwrite(local_shard(tensor), self.values)
 
 
+class _CopyOfParts:
+    """A tensor subclass, saved as the plain tensors inside it."""
+
+    def __init__(self, tensor: Tensor, parts: list[Any]) -> None:
+        self.tensor, self.parts = tensor, parts
+
+    def restore(self) -> Tensor:
+        bring_back(self.parts)
+        return self.tensor
+
+
 class Vault:
     """Holds copies of tensors, on the host or where they are, in ``spare`` memory where that fits."""
 
     def __init__(self, on_host: bool, spare: Iterable[Tensor] = ()) -> None:
         self.on_host = on_host
+        self.shared: Mapping[int, TensorCopy | None] = {}
+        """By ``id``, the tensors that have a copy elsewhere, or that go without one."""
+        self.at_rest: Collection[int] = ()
+        """The ``id`` of each tensor that nothing will write to before ``wait`` is called."""
+        self._side = SideCopies()
         self.copies: dict[int, TensorCopy] = {}
         self._spare: dict[tuple[torch.Size, torch.dtype], list[Tensor]] = defaultdict(list)
         for tensor in spare:
@@ -70,11 +87,21 @@ class Vault:
             return _map_container(value, self.keep)
         if value.is_quantized or not holds_values(value):  # training doesn't write to these
             return value
+        if id(value) in self.shared:
+            return self.shared[id(value)] or value
+        if parts := inner_tensors(local_shard(value)):  # a copy of the whole would quantise it again
+            return _CopyOfParts(value, self.keep(parts))
         if id(value) not in self.copies:
-            self.copies[id(value)] = TensorCopy(value, self._copy(local_shard(value).detach()))
+            self.copies[id(value)] = TensorCopy(
+                value, self._copy(local_shard(value).detach(), id(value) in self.at_rest)
+            )
         return self.copies[id(value)]
 
-    def _copy(self, source: Tensor) -> Tensor:
+    def wait(self) -> None:
+        """Let later kernels write to the tensors that are ``at_rest``, and use their copies."""
+        self._side.wait()
+
+    def _copy(self, source: Tensor, is_at_rest: bool) -> Tensor:
         if not self.on_host:
             return source.clone()
         if source.layout != torch.strided:
@@ -83,6 +110,8 @@ class Vault:
             target = spare.pop()
         else:
             target = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
+        if is_at_rest and source.is_contiguous():  # any other would be rearranged on the device first
+            return self._side.copy(target, source)
         # The host never reads the copy, and later kernels queue behind it, so nothing has to wait here.
         return target.copy_(source, non_blocking=True)
 
@@ -93,13 +122,15 @@ class Vault:
 
 def size_on_host(tensor: Tensor) -> int:
     """Return the bytes that a copy on the host takes. torch rounds pinned memory up to a power of two."""
+    if parts := inner_tensors(local_shard(tensor)):
+        return sum(map(size_on_host, parts))
     size = size_in_bytes(tensor) if holds_values(tensor) else 0
     return 1 << (size - 1).bit_length() if size and tensor.is_cuda else size
 
 
 def bring_back(kept: Any) -> Any:
     """Invert :meth:`Vault.keep`, writing into the original tensors."""
-    return kept.restore() if isinstance(kept, TensorCopy) else _map_container(kept, bring_back)
+    return kept.restore() if isinstance(kept, TensorCopy | _CopyOfParts) else _map_container(kept, bring_back)
 
 
 def _map_container(value: Any, convert: Any) -> Any:

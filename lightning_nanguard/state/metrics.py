@@ -1,9 +1,12 @@
 """What the metrics have accumulated: torchmetrics' states, and the framework's own logged values."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from lightning_nanguard._compat.torch import foreach_copy, version_of
 from lightning_nanguard._compat.torchmetrics import Metric, forget_result, state_names, update_count
 from lightning_nanguard.base.host import Host
 from lightning_nanguard.base.tensors import overwrite
@@ -12,14 +15,23 @@ from lightning_nanguard.base.tensors import overwrite
 class SavedMetric:
     """What one torchmetrics metric has accumulated so far."""
 
-    def __init__(self, metric: Metric) -> None:
+    def __init__(self, metric: Metric, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> None:
         self.metric = metric
         self.attributes = metric.__dict__.copy()
         self.contents: dict[str, Any] = {}
         for name in state_names(metric):
             state = getattr(metric, name)
             # A list's length is not enough to restore it, since a reset clears it in place.
-            self.contents[name] = state.clone() if isinstance(state, Tensor) else list(state)
+            self.contents[name] = copy(state) if isinstance(state, Tensor) else list(state)
+        self._marks = self._marks_now()
+
+    def _marks_now(self) -> list[int]:
+        states = (self.attributes[name] for name in self.contents)
+        return [len(s) if isinstance(s, list) else 0 if s.is_inference() else version_of(s) for s in states]
+
+    def is_current(self) -> bool:
+        """Say whether the live metric is still as saved, like one that only validation updates."""
+        return not self.was_used() and self._marks == self._marks_now()
 
     def restore(self) -> None:
         # In place, since the metrics of a collection may share their states.
@@ -49,9 +61,12 @@ class SavedMetric:
 class SavedMetrics:
     """All of a run's metrics and logged values."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, earlier: "SavedMetrics | None" = None) -> None:
+        """The ``earlier`` copy of each metric that has not changed since is used again."""
         self.host = host
-        self.metrics = list(map(SavedMetric, host.model.metrics))
+        self.metrics: list[SavedMetric] = (
+            _save(host.model.metrics, [] if earlier is None else earlier.metrics) if host.model.metrics else []
+        )
         self._logs = host.save_logs()
         self._at_pause: list[SavedMetric] | None = None
 
@@ -91,3 +106,22 @@ class SavedMetrics:
             self.metrics = [SavedMetric(saved.metric) if paused.was_used() else saved for saved, paused in pairs]
             self._logs = self._logs or self.host.save_logs()
             self._at_pause = None
+
+
+def _save(metrics: list[Metric], earlier: list[SavedMetric]) -> list[SavedMetric]:
+    """Save metrics with one kernel for all their states of one dtype."""
+    current = {id(saved.metric): saved for saved in earlier if saved.is_current()}
+    groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+
+    def copy_later(state: Tensor) -> Tensor:
+        if state.is_cpu or state.requires_grad or state.layout != torch.strided:
+            return state.clone()
+        copies, states = groups.setdefault((state.device, state.dtype), ([], []))
+        copies.append(torch.empty_like(state))
+        states.append(state)
+        return copies[-1]
+
+    saved = [current.get(id(metric)) or SavedMetric(metric, copy_later) for metric in metrics]
+    for copies, states in groups.values():
+        foreach_copy(copies, states)
+    return saved

@@ -40,9 +40,9 @@ class Savepoint:
     hooks, since a replay starts from there.
     """
 
-    def __init__(self, host: Host, buffers: SavedBuffers) -> None:
+    def __init__(self, host: Host, buffers: SavedBuffers, earlier: SavedMetrics | None = None) -> None:
         self.host, self.buffers = host, buffers
-        self.metrics = SavedMetrics(host)
+        self.metrics = SavedMetrics(host, earlier)
         self.attributes = SavedAttributes([])
         self.objects: SavedObjects | None = None
         self.lists: list[tuple[list[Any], int]] = []

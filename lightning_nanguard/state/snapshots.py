@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_nanguard._compat.torch import release_pinned_memory
 from lightning_nanguard.base.host import Host
 from lightning_nanguard.base.tensors import size_in_bytes
 from lightning_nanguard.options import Options
+from lightning_nanguard.state.frozen import FrozenWeights
 from lightning_nanguard.state.memory import MemoryBudget
 from lightning_nanguard.state.snapshot import Snapshot, size_of_snapshot
 
 MAX_SNAPSHOTS = 4
+OPTIMIZER_GROWTH = 3  # Adam's two moments come only with the first update
 SPACING = 4  # of the older snapshots, in multiples of snapshot_every
 
 
@@ -22,6 +25,8 @@ class Room(NamedTuple):
     capacity: int
     size: int
     allowed: float
+    for_frozen: float = 0
+    """The bytes that are left for one copy of the frozen weights."""
 
 
 class Snapshots:
@@ -35,6 +40,7 @@ class Snapshots:
         self.is_enabled = options.takes_snapshots and host.can_roll_back
         self.budget = MemoryBudget(options.snapshot_memory_gb, host.ranks)
         self.kept: list[Snapshot] = []
+        self.frozen = FrozenWeights(host)
         self.needs_sizing = self.is_enabled
         """Whether the size is still unknown, since the first update allocates the optimizer's state."""
         self._last_period: int | None = None
@@ -52,14 +58,17 @@ class Snapshots:
         if self.needs_sizing and any(map(nn.parameter.is_lazy, self.host.model.parameters.values())):
             return  # until the first update has made the layers that are in use
         self._last_period = self.host.global_step // self.every
-        if not (capacity := self._capacity()):
+        self.wait()
+        self.frozen.review()
+        if not (room := self._room()).capacity:
             return
         spare: list[Tensor] = []
-        while len(self.kept) >= capacity:
+        while len(self.kept) >= room.capacity:
             spare = [copy.values for copy in self._evict().vault.copies.values()]
         snapshot, problem = None, None
         try:
-            snapshot = Snapshot(self.host, spare)
+            self.frozen.copy(room.for_frozen)
+            snapshot = Snapshot(self.host, spare, self.frozen, overlaps=True)
         except Exception as error:
             problem = f"{error!r:.200}"
         if self.host.ranks.any(snapshot is None):
@@ -70,40 +79,63 @@ class Snapshots:
     def take_extra(self) -> Snapshot | None:
         """Return a snapshot that is not kept here, if every rank has the memory for it."""
         snapshot = None
-        if 4 * size_of_snapshot(self.host) < self.budget.free():
+        if 4 * size_of_snapshot(self.host, self.frozen.copies) < self.budget.free():
             with suppress(Exception):
-                snapshot = Snapshot(self.host)
+                snapshot = Snapshot(self.host, frozen=self.frozen)
         return None if self.host.ranks.any(snapshot is None) else snapshot
 
     def review_size(self) -> None:
         """After the first update, give up on snapshots if their real size doesn't fit."""
         if self.needs_sizing:
             self.needs_sizing = False
-            self._capacity()
+            if self.host.ranks.any(bool(self.frozen.review())):  # the first snapshot lacks what has changed
+                self._drop_all()
+            if self._room().capacity and not self.kept:
+                self._last_period = None
+
+    def wait(self) -> None:
+        """Make the next update wait for the newest snapshot, which may still be on its way to the host."""
+        if self.kept:
+            self.kept[-1].vault.wait()
 
     def clear(self) -> None:
-        self.kept, self._last_period = [], None
+        self._last_period = None
+        self.frozen.forget()
+        self._drop_all()
+
+    def _drop_all(self) -> None:
+        self.wait()
+        self.kept = []
+        release_pinned_memory()
 
     def restore(self, step: int) -> Snapshot:
         """Return to the snapshot of this step, and forget the later ones."""
+        self.wait()
         self.kept = [snapshot for snapshot in self.kept if snapshot.step <= step]
         self._last_period = step // self.every
         self.kept[-1].roll_back()
         return self.kept[-1]
 
-    def _capacity(self) -> int:
-        """Return how many snapshots fit on the tightest rank."""
-        size = max(size_of_snapshot(self.host), 1)
+    def _room(self) -> Room:
+        """Share the memory out as on the tightest rank: two snapshots, then the frozen weights, then two more."""
+        frozen = self.frozen
+        size = max(size_of_snapshot(self.host, frozen.copies), 1)
         held = sum(size_in_bytes(copy.values) for snapshot in self.kept for copy in snapshot.vault.copies.values())
         # The job may have grown since the budget was set, so leave it half of what is free now.
-        allowed = min(self.budget.total, held + self.budget.free() / 2)
-        room = min(self.host.ranks.gather(Room(int(allowed // size), size, allowed)))
+        allowed = min(self.budget.total, held + frozen.size + self.budget.free() / 2)
+        if self.host.ranks.any(frozen.size > 0 and size + frozen.size > allowed):
+            frozen.drop_copies()
+            self._drop_all()
+        expected = OPTIMIZER_GROWTH * size if self.needs_sizing else size
+        for_frozen = max(min(allowed - 2 * expected, frozen.full_size), frozen.size)
+        capacity = min(int((allowed - for_frozen) // size), MAX_SNAPSHOTS)
+        room = min(self.host.ranks.gather(Room(capacity, size, allowed, for_frozen)))
         if room.capacity == 0:
             # A shortage of free memory may pass, but a budget that is too small stays so.
             self.is_enabled, self.needs_sizing = not self.host.ranks.any(size > self.budget.total), False
-            self.kept.clear()
+            self._drop_all()
             self.on_trouble(room)
-        return min(room.capacity, MAX_SNAPSHOTS)
+        return room._replace(for_frozen=for_frozen)
 
     def _evict(self) -> Snapshot:
         steps = self.steps

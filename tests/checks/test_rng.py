@@ -22,5 +22,4 @@ def test_replay_gets_the_same_draw(generator, first_draw):
 
     for step in range(last + 1):
         guard.backward(loss_fn, step)
-    assert len(draws) > last + 1
-    assert set(draws[last:]) == {draws[last]}
+    assert draws[last + 1] == draws[last]

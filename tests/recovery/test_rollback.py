@@ -203,7 +203,7 @@ def test_nan_in_validation_warns_once_and_changes_nothing(caplog):
     guard = NaNGuard()
     guarded = fit(Validated(), make_batches(3), guard, val=make_batches(2, [1]), max_epochs=3)
     assert caplog.text.count("val_loss is NaN or Inf") == 1
-    assert "The weights are healthy" in caplog.text
+    assert "The weights hold no NaN" in caplog.text
     assert not guard.incidents
     assert_identical(weights(guarded), weights(fit(Net(), make_batches(3), max_epochs=3)))
 

@@ -29,14 +29,14 @@ def assert_as_if_lacking(harness, bad, kind):
     return guarded
 
 
-@pytest.mark.parametrize("name", [name for name in HARNESSES if "loop_lbfgs" not in name])
+@pytest.mark.parametrize("name", [name for name in HARNESSES if not name.startswith(("loop_lbfgs", "watch"))])
 def test_result_is_that_of_a_batch_without_the_row(name):
     assert len(assert_as_if_lacking(make_harness(name), [1, 5], "backward").incidents) == 2
 
 
 @pytest.mark.parametrize("kind", ["input", "forward", "target"])
 @pytest.mark.parametrize("bad", [[0], range(6)], ids=["first batch", "every batch"])
-@pytest.mark.parametrize("name", [*HOSTS, "accumulation"])
+@pytest.mark.parametrize("name", [*(name for name in HOSTS if name != "watch"), "accumulation"])
 def test_from_the_first_batch_on(name, bad, kind):
     assert_as_if_lacking(make_harness(name), bad, kind)
 

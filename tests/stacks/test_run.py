@@ -99,7 +99,7 @@ def test_bad_command(run, arguments, message, capsys):
     [
         "fit(Net(), make_batches(4, [2], 'forward'))",
         "from tests.support.hosts import Loop\nLoop().run(make_batches(4, [2], 'forward'))",
-        "from tests.support.hosts import AcceleratedLoop\nAcceleratedLoop(scale=4.0).run(make_batches(4, [2], 'forward'))",
+        "from tests.support.hosts import *\nAcceleratedLoop(scale=4.0).run(make_batches(4, [2], 'forward'))",
         "from tests.support.stacks import *\n"
         "train_with_transformers(make_batches(4, [2], 'forward'), None, 1, 0.0, None, None)",
     ],

@@ -1,5 +1,6 @@
 """Real Trainers with a small Llama. The promises that all hosts share are in `test_promises.py`."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.ranks import assert_same_on_both, on_two_ranks
 from tests.support.stacks import logs_of, require_trainer, trainer_state, training_arguments
 
 BAD_TOKEN, BAD_SAMPLE = 63, 13
+SAVING = {"save_strategy": "steps", "save_steps": 2}
 KINDS = ["Trainer", pytest.param("SFTTrainer", marks=pytest.mark.slow)]
 
 
@@ -82,27 +84,28 @@ def test_healthy_run_is_identical_and_leaves_no_patch(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_bad_sample_costs_its_window_and_is_named_also_after_a_resume(kind):
-    plain, data = train(kind, make_data(without=range(12, 16))), make_data(bad=[BAD_SAMPLE])
-    guarded = train(kind, data, guard := TransformersGuard(), save_strategy="steps", save_steps=2)
+    clean, data = make_data(without=range(12, 16)), make_data(bad=[BAD_SAMPLE])
+    plain, guarded = train(kind, clean, **SAVING), train(kind, data, guard := TransformersGuard(), **SAVING)
     assert_same_run(guarded, plain)
     assert [(i.culprit.op, i.culprit.samples) for i in guard.incidents] == [("sqrt", (BAD_SAMPLE,))]
     for step in (2, 4):  # before and after the bad window
         resumed = train(kind, data, guard := TransformersGuard(), resume=f"{guarded.args.output_dir}/checkpoint-{step}")
-        assert_same_run(resumed, plain)
+        assert_same_run(resumed, train(kind, clean, resume=f"{plain.args.output_dir}/checkpoint-{step}"))
         assert [incident.culprit.samples for incident in guard.incidents] == [(BAD_SAMPLE,)]
 
 
 def rank_drops_the_window(rank, kind):
-    options = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False, "output_dir": "run"}
-    plain, data = train(kind, make_data(64, without=range(8, 16)), **options), make_data(64, bad=[BAD_SAMPLE])
-    assert_same_run(train(kind, make_data(64, without=range(8, 16)), TransformersGuard(), **options), plain)
-    guarded = train(kind, data, guard := TransformersGuard(), save_strategy="steps", save_steps=2, **options)
-    assert guarded.args.world_size == 2
+    run = partial(train, kind, ddp_backend="gloo", ddp_find_unused_parameters=False)
+    clean, data = make_data(64, without=range(8, 16)), make_data(64, bad=[BAD_SAMPLE])
+    plain = run(clean, output_dir="plain", **SAVING)
+    assert plain.args.world_size == 2
+    assert_same_run(run(clean, TransformersGuard()), plain)
+    guarded = run(data, guard := TransformersGuard(), output_dir="guarded", **SAVING)
     assert_same_run(guarded, plain)
     assert [incident.culprit.samples for incident in guard.incidents] == [(BAD_SAMPLE,)]
     assert_same_on_both(guard)
-    torch.distributed.barrier()
-    assert_same_run(train(kind, data, TransformersGuard(), resume="run/checkpoint-4", **options), plain)
+    resumed = run(data, TransformersGuard(), resume="guarded/checkpoint-4")
+    assert_same_run(resumed, run(clean, resume="plain/checkpoint-4"))
 
 
 @pytest.mark.parametrize("kind", KINDS)

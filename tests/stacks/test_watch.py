@@ -106,8 +106,8 @@ def test_skip_leaves_no_trace_whatever_the_loops_habits(step, trace):
     for batch in without(make_batches(6), [0, 3]):
         step(model, optimizer, batch)
     assert_identical(state, [model.state_dict(), optimizer.state_dict()])
-    expected = None if step is sets_gradients_by_hand else "sqrt"
-    assert [incident.culprit and incident.culprit.op for incident in incidents] == [expected] * 2
+    first = None if step is sets_gradients_by_hand and not trace else "sqrt"  # the second is traced in any case
+    assert [incident.culprit and incident.culprit.op for incident in incidents] == [first, "sqrt"]
 
 
 @pytest.mark.parametrize("bad", [0, 2, 5])

@@ -197,7 +197,7 @@ class Watched:
 
     def __init__(self, options=None, trace=False, **kwargs):
         super().__init__(None, **kwargs)
-        self.watch = None if options is None else watch(self.model, self.optimizer, trace=trace, **options)
+        self.watch = None if options is None else watch(self.model, self.optimizer, **{"trace": trace} | options)
 
 
 class WatchedLoop(Watched, Loop):

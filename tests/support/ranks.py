@@ -19,10 +19,16 @@ CONTEXT.set_forkserver_preload(
 
 def on_two_ranks(function, *args, timeout=120):
     """Call `function(rank, *args)` in both. Their own assertions fail the test."""
+    in_processes(2, function, args, timeout)
+
+
+def in_processes(count, function, args, timeout=120):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    running = [CONTEXT.Process(target=_start, args=(rank, port, os.getcwd(), function, args)) for rank in range(2)]
+    running = [
+        CONTEXT.Process(target=_start, args=(rank, count, port, os.getcwd(), function, args)) for rank in range(count)
+    ]
     deadline = time.monotonic() + timeout
     try:
         for process in running:
@@ -41,9 +47,9 @@ def on_two_ranks(function, *args, timeout=120):
             process.kill()
 
 
-def _start(rank, port, folder, function, args):
+def _start(rank, count, port, folder, function, args):
     os.chdir(folder)
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="2", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(count), CUDA_VISIBLE_DEVICES="")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     with open(f"error-{rank}.txt", "w") as log:

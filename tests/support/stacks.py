@@ -3,10 +3,12 @@
 import copy
 import os
 import tempfile
+from itertools import islice
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader
 
 from lightning_nanguard import NonFiniteError
 from tests.support.helpers import Net
@@ -82,12 +84,19 @@ def train_with_transformers(batches, guard, epochs, dropout, damage, resume, sca
                     harm(model)
 
     guard = None if guard is None else TransformersGuard(**guard)
-    samples = [{key: value[row] for key, value in batch.items()} for batch in batches for row in range(8)]
+    samples = [{key: value[row] for key, value in batch.items()} for batch in batches for row in range(len(batch["x"]))]
+    rows = iter(range(len(samples)))
+    loader = DataLoader(copy.deepcopy(samples), batch_sampler=[list(islice(rows, len(b["x"]))) for b in batches])
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return self.accelerator.prepare(loader)
+
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    trainer = transformers.Trainer(
+    trainer = Trainer(
         model,
         training_arguments(num_train_epochs=epochs + bool(resume), **options),
-        train_dataset=copy.deepcopy(samples),
+        train_dataset=samples,
         optimizers=(optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)),
         callbacks=[Hands(), *([guard] if guard else [])],
     )

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard._compat.torch import tree_map
-from lightning_nanguard.base.tensors import comparable, nonfinite, real_values
+from lightning_nanguard.base.tensors import comparable, nonfinite, real_values, with_strides_of
 from lightning_nanguard.diagnosis.tracing.origins import Label, Origin, Origins
+from lightning_nanguard.rerun.asserts import refuse_invalid_arguments
 from lightning_nanguard.rerun.dispatch import OpInfo, tensors_of, written_tensors
 
 HARMLESS = 0.5
@@ -45,12 +46,12 @@ class Taint:
         values = real_values(operand)
         if not kept:
             values.nan_to_num_(HARMLESS, HARMLESS, HARMLESS)
-            return operand
+            return with_strides_of(self.operand, operand)
         replace = self.bad
         for number in kept:
             replace = replace & (self.label != number)
         values.masked_fill_(replace, HARMLESS)  # type: ignore[arg-type]
-        return operand
+        return with_strides_of(self.operand, operand)
 
 
 def outputs_of(result: Any, written: list[Tensor]) -> list[Tensor]:
@@ -145,8 +146,9 @@ class Attribution:
 
         try:
             args, kwargs = tree_map(substitute, (self.args, self.kwargs))
+            refuse_invalid_arguments(getattr(self.op, "__wrapped__", self.op), self.info.name, args, kwargs)
             return outputs_of(self.op(*args, **kwargs), written_tensors(self.info, args, kwargs))
-        except (RuntimeError, ValueError):  # such as a matrix that the substitutes make singular
+        except (RuntimeError, ValueError, IndexError):  # such as a matrix that the substitutes make singular
             return None
 
 

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from typing import Any, get_args
 
 import torch
@@ -125,6 +125,7 @@ class Tracer(ReplayMode):
         capture = partial(RandomState.capture, device, generators_given(args, kwargs))
         start = capture()
 
+        @wraps(op, assigned=(), updated=())
         def again(*args: Any, **kwargs: Any) -> Any:
             now = capture()
             start.restore()

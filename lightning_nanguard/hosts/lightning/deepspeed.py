@@ -1,7 +1,7 @@
 """DeepSpeed's engine owns the step and can't be vetoed, so the guard judges each step just after it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,14 @@ LIMITS = (
     "undoes their buffers and metrics, and keeps NaN out of checkpoints. It can't roll back, drop a spike, drop a step "
     "that DeepSpeed applies, or keep the loss scale; on non-finite weights it raises."
 )
+
+
+def overflow_advice(config: Mapping[str, Any]) -> str | None:
+    """Warn of a configuration under which DeepSpeed may apply non-finite steps."""
+    bf16 = config.get("bf16") or config.get("bfloat16") or {}
+    if bf16.get("enabled") and not bf16.get("check_grad_overflow"):
+        return 'needs "check_grad_overflow": true under "bf16" in DeepSpeed\'s config, or bad steps may be applied.'
+    return None
 
 
 class DeepSpeedHost(TrainerHost):
@@ -61,6 +69,8 @@ class DeepSpeedDriver(Driver):
     def install(self) -> None:
         super().install()
         self.reporter.announce("deepspeed", LIMITS)
+        if advice := overflow_advice(self.host.deepspeed.config):
+            self.reporter.announce("overflow", advice)
 
     def on_gradients(self) -> None:
         pass

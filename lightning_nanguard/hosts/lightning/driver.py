@@ -21,6 +21,7 @@ from lightning_nanguard._compat.patching import do_nothing, patched, wrapped
 from lightning_nanguard.base.saved import is_in_signal_handler, restore_all
 from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.engine.engine import Barrier, Engine
+from lightning_nanguard.hosts.lightning.clipping import SharedClipping
 from lightning_nanguard.hosts.lightning.retries import SecondRun
 from lightning_nanguard.hosts.lightning.trainer_host import TrainerHost
 from lightning_nanguard.recovery.learning_rates import RateFactor
@@ -42,6 +43,7 @@ class Driver:
         self.trainer = host.trainer
         self.movers = EarlyMovers()
         self.second_run = SecondRun(host.trainer, guard)
+        self.clipping = SharedClipping(host.trainer, guard)
         self.patches = ExitStack()
         self.checkpoint_patch = ExitStack()
         self.is_interrupted = False
@@ -64,6 +66,9 @@ class Driver:
         self.wrap(self.trainer, "save_checkpoint", self._save_checkpoint, self.checkpoint_patch)
         if not self.host.steps_freely:
             self.wrap(strategy, "backward", self._surviving)
+            self.host.clips_by_norm = self.clipping.is_possible()
+        if self.host.clips_by_norm:
+            self.wrap(self.trainer.precision_plugin, "clip_grad_by_norm", self.clipping.clip)
         self.patches.callback(self.host.close)
         self.patches.callback(self.second_run.end)
 
@@ -141,8 +146,10 @@ class Driver:
             self.engine.record_gradients()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if not self.engine.before_update(optimizer).is_allowed:
+        verdict = self.engine.before_update(optimizer)
+        if not verdict.is_allowed:
             raise Veto
+        self.clipping.norms = verdict.device_norms
         self.rates.apply(self.host.optimizers)
 
     def optimizer_step(
@@ -186,6 +193,7 @@ class Driver:
         return watched
 
     def complete_step(self) -> None:
+        self.clipping.norms = None
         self.engine.after_update()
 
     def drop_step(self, optimizer: Optimizer | None) -> Any:

@@ -63,6 +63,7 @@ class WatchDriver:
         self._partners: list[Optimizer] = []
         """The optimizers that share the last verdict, and have yet to step."""
         self._is_in_closure = False
+        self._inside_ddp = {id(m) for wrapper in host.model.data_parallel_wrappers() for m in wrapper.module.modules()}
         self._copier, self._generators, self._movers = BatchCopier(), GlobalGenerators(), EarlyMovers()
 
     # The forward pass
@@ -73,8 +74,9 @@ class WatchDriver:
         if host.may_reduce_by_hand:
             return None
         if not self._is_in_batch:
-            # A rank may call the bare model by itself, as for a sample to log, and then must not communicate.
-            self._begin_batch(is_together=host.wrapper is None or module in (host.wrapper, host.model.root))
+            if id(module) in self._inside_ddp:
+                return None  # one rank may call the bare model by itself, as for a sample to log
+            self._begin_batch(is_together=True)
         if any(call.module is module and call.was_training != module.training for call in self.calls):
             self.calls, self._call_count = [], 0  # those were an evaluation without no_grad
         self._call_count += 1

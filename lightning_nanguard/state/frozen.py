@@ -1,0 +1,94 @@
+"""The weights that no optimizer trains. Most never change, so that all snapshots can share one copy of them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard._compat.torch import inner_tensors, local_shard
+from lightning_nanguard.base.host import Host
+from lightning_nanguard.base.model import parameters_of
+from lightning_nanguard.base.tensors import holds_values
+from lightning_nanguard.state.copies import TensorCopy, Vault, size_on_host
+
+
+def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
+    """Return the sum of each contiguous tensor's bits, which is the same on any device. It waits once for each."""
+    sums: dict[torch.device, dict[int, Tensor]] = {}
+    for position, tensor in enumerate(tensors):
+        values = local_shard(tensor).detach().reshape(-1).view(torch.uint8)
+        if values.storage_offset() % 8:
+            values = values.clone()
+        words, rest = values.split([len(values) // 8 * 8, len(values) % 8])
+        total = (words.view(torch.int64) if len(words) else words).sum()
+        sums.setdefault(values.device, {})[position] = total + rest.sum() if len(rest) else total
+    found = {i: v for part in sums.values() for i, v in zip(part, torch.stack([*part.values()]).tolist(), strict=True)}
+    return [found[position] for position in range(len(tensors))]
+
+
+class FrozenWeights:
+    """Tells the parameters that stand still from those that change without an optimizer, such as an EMA teacher's."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.copies: dict[int, TensorCopy | None] = {}
+        """By ``id``, each parameter that has stood still so far, and its one copy if there was room for it."""
+        self._known: dict[int, tuple[Tensor, int]] = {}
+        self._changing: set[int] = set()
+
+    def review(self) -> list[str]:
+        """Find out which parameters still stand still. Name those that have changed and had no copy."""
+        if self.host.model.is_sharded:  # FSDP's parameters come and go
+            return []
+        trained = {id(p) for optimizer in self.host.optimizers for p in parameters_of(optimizer) if p.requires_grad}
+        still = {id(p): p for p in self.host.model.parameters.values() if id(p) not in trained and _is_plain(p)}
+        watched = still | {key: p for key, (p, _) in self._known.items()}
+        now = {key: p for key, p in watched.items() if key not in self._changing and _is_plain(p)}
+        marks = dict(zip(now, fingerprints(list(now.values())), strict=True))
+        changed = [key for key, (_, mark) in self._known.items() if marks.get(key) != mark]
+        lost = [self.host.model.name_of(self._known[key][0]) for key in changed if self.copies[key] is None]
+        self._changing.update(changed)
+        self._known = {key: (p, marks[key]) for key, p in still.items() if key not in self._changing}
+        self.copies = {key: self.copies.get(key) for key in self._known}
+        return lost
+
+    def unchanged(self) -> dict[str, int]:
+        """Return the fingerprint of each parameter that is as it was when first seen, by name."""
+        known = list(self._known.values())
+        pairs = zip(known, fingerprints([parameter for parameter, _ in known]), strict=True)
+        return {self.host.model.name_of(parameter): mark for (parameter, mark), now in pairs if mark == now}
+
+    @property
+    def size(self) -> int:
+        """The bytes of the copies."""
+        return sum(size_on_host(self._known[key][0]) for key, copy in self.copies.items() if copy is not None)
+
+    @property
+    def full_size(self) -> int:
+        """The bytes that copies of all would take."""
+        return sum(size_on_host(parameter) for parameter, _ in self._known.values())
+
+    def copy(self, room: float) -> None:
+        """Copy those that have no copy yet, the smallest first, while all the copies fit in ``room`` bytes."""
+        vault, room = Vault(on_host=True), room - self.size
+        lacking = [parameter for key, (parameter, _) in self._known.items() if self.copies[key] is None]
+        for parameter in sorted(lacking, key=size_on_host):
+            room -= size_on_host(parameter)
+            if room < 0:
+                break
+            self.copies[id(parameter)] = vault.keep(parameter)
+
+    def drop_copies(self) -> None:
+        self.copies = dict.fromkeys(self.copies)
+
+    def forget(self) -> None:
+        """Start afresh, since the user has loaded other weights."""
+        self.copies, self._known = {}, {}
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    if not holds_values(parameter) or parameter.is_quantized:
+        return False
+    values = local_shard(parameter)
+    is_dense = values.layout == torch.strided and not values.is_nested and not inner_tensors(values)
+    return is_dense and values.is_contiguous() and values.numel() > 0
