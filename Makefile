@@ -29,8 +29,18 @@ lint: $(VENV)/.nanguard-with-lint
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports" --no-cache
 
+# glibc would hand large blocks back to the system after each step, and the page faults would drown what is measured.
+STEADY := MALLOC_TRIM_THRESHOLD_=8589934592 MALLOC_MMAP_THRESHOLD_=33554432
 bench: $(VENV)/.nanguard-with-test
-	"$(BIN)/python" -m benchmarks $(ONLY)
+	$(STEADY) "$(BIN)/python" -m benchmarks $(ONLY)
+
+# For a machine with no network. It installs nothing, and needs Lightning, transformers, accelerate and pytest with
+# its timeout and xdist plug-ins. The timing runs even if a test has failed.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu:
+	"$(GPU_PYTHON)" -m pytest tests/device/test_cuda.py tests/test_promises.py tests/test_cases.py -k cuda \
+		--numprocesses auto --maxprocesses 8; tests=$$?; \
+	$(STEADY) "$(GPU_PYTHON)" -m benchmarks.gpu && exit $$tests
 
 soak: $(VENV)/.nanguard-with-test
 	"$(BIN)/python" -m benchmarks.soak
@@ -70,3 +80,9 @@ test-oldest:
 	"$(OLDEST)/bin/python" -m pip install --quiet --editable ".[test]" \
 		"torch==2.4.*" "lightning==2.4.0" "pytorch-lightning==2.4.0" "transformers<5"
 	"$(OLDEST)/bin/python" -m pytest --numprocesses 2 --dist worksteal
+
+NEWEST ?= .venv-newest
+test-newest:
+	test -x "$(NEWEST)/bin/python" || $(PYTHON) -m venv "$(NEWEST)"
+	"$(NEWEST)/bin/python" -m pip install --quiet --upgrade torch lightning pytorch-lightning --editable ".[test]"
+	"$(NEWEST)/bin/python" -m pytest --numprocesses 2 --dist worksteal

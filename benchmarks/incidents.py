@@ -2,20 +2,20 @@
 
 import itertools
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 
 import torch
 from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
 
 from benchmarks import models
 from benchmarks.overhead import Module, fit
-from benchmarks.timing import DEVICE, Row, paired, ratio
+from benchmarks.timing import DEVICE, Row, now, paired, ratio, seconds
 from lightning_nanguard import LoopGuard, NaNGuard
 from lightning_nanguard.base.tensors import size_in_bytes
 from lightning_nanguard.diagnosis.attempts import reproduce
-from lightning_nanguard.diagnosis.investigator import diagnosis_of, with_rows_found
 from lightning_nanguard.engine.engine import Barrier
-from lightning_nanguard.reporting.culprits import culprit_of
 from lightning_nanguard.rerun.scene import Scene
 
 
@@ -100,32 +100,43 @@ def peak_bytes(function: Callable[[], object]) -> int:
 
 
 def diagnosis_of_model(name: str, workload: models.Workload) -> Iterator[Row]:
-    guard, optimizer = trained(workload)
-    resident = sum(map(size_in_bytes, state_of(workload, optimizer)))
+    """Time a whole first incident, with its rows, samples, patch and bundle, and weigh its traced replay."""
+    optimizer = torch.optim.AdamW(workload.model.parameters(), 1e-5)
 
     def step() -> None:
         optimizer.zero_grad()
         workload.loss_fn(workload.batch).backward()
         optimizer.step()
 
+    for phase, gate in (("forward", -1), ("backward", 0)):
+        rounds = [(first_report_seconds(workload, gate), seconds(step)) for _ in range(2)]
+        yield ratio(f"{name}, first report of a {phase} fault", *zip(*rounds, strict=True), "a step", 30)
+
+    resident = sum(map(size_in_bytes, state_of(workload, optimizer)))
     optimizer.zero_grad()
     step_peak = resident + peak_bytes(step)
-    steps = paired(3, step)[0]
-    for phase, gate in (("forward", -1), ("backward", 0)):
-        scene = scene_of(guard, workload, workload.spoiled(gate))
-        gradients = sum(size_in_bytes(parameter.grad) for parameter in workload.model.parameters())
+    scene = scene_of(trained(workload)[0], workload, workload.spoiled(0))
+    gradients = sum(size_in_bytes(parameter.grad) for parameter in workload.model.parameters())
+    peak = (resident + gradients + peak_bytes(lambda: reproduce(scene))) / step_peak
+    memory = f"{peak:.2f} times a step's ({step_peak / 1e9:.2f} GB)"
+    yield Row(f"{name}, peak memory of a traced replay", memory, "at most 2", peak <= 2)
 
-        def with_rows(scene: Scene = scene) -> None:
-            result = reproduce(scene)
-            culprit = culprit_of(with_rows_found(diagnosis_of(result, scene), scene, result), scene.model)
-            assert (culprit.module, culprit.rows) == (workload.planted_in, (2,))
 
-        peak = (resident + gradients + peak_bytes(lambda scene=scene: reproduce(scene))) / step_peak
-        times = paired(2, lambda scene=scene: reproduce(scene), with_rows)
-        yield ratio(f"{name}, {phase} culprit", times[0], steps, "a step", 10)
-        yield ratio(f"{name}, {phase} culprit and rows", times[1], steps, "a step", 30)
-        memory = f"{peak:.2f} times a step's ({step_peak / 1e9:.2f} GB)"
-        yield Row(f"{name}, {phase} culprit, peak memory", memory, "at most 2", peak <= 2)
+def first_report_seconds(workload: models.Workload, gate: float) -> float:
+    """Fit on one good batch and one bad one, and return how long the bad one took."""
+    rows = len(workload.batch["gate"])
+    batches = (workload.batch, workload.spoiled(gate))
+    dataset = [{key: value[row] for key, value in batch.items()} for batch in batches for row in range(rows)]
+    module = Module(workload.model, workload.loss_fn, lambda parameters: torch.optim.AdamW(parameters, 1e-5))
+    ends: list[float] = []
+    module.after_batch = lambda: ends.append(now())
+    with tempfile.TemporaryDirectory() as folder:
+        fit(module, DataLoader(dataset, batch_size=rows), guard := NaNGuard(dirpath=folder))
+    culprit = guard.incidents[0].culprit
+    assert (culprit.module, culprit.samples) == (f"model.{workload.planted_in}", (rows + 2,))
+    assert culprit.patch is not None
+    workload.model.to(DEVICE)  # Lightning has moved it to the CPU
+    return ends[1] - ends[0]
 
 
 def diagnosis() -> Iterator[Row]:

@@ -78,13 +78,14 @@ def snapshot_seconds(engine: Engine) -> float:
 
 def side_by_side(module: Module, batch: Any, others: Sequence[str], rounds: int, steps: int, **options: Any) -> Times:
     """Return each variant's time per step in each round. One Trainer switches between them, so all else is equal."""
-    guard = NaNGuard(snapshot_every=NEVER)
+    has_real_snapshots = steps >= SNAPSHOT_EVERY  # a shorter turn is charged its share of one instead
+    guard = NaNGuard(snapshot_every=SNAPSHOT_EVERY if has_real_snapshots else NEVER)
     callbacks = {"guard": [guard], "plain": [], "floor": [Floor()], "hand": [HandWritten()], "anomaly": []}
     times: Times = {name: [] for name in ("guard", "plain", *others)}
 
     def schedule() -> Iterator[None]:
         driver = guard._driver
-        snapshot = snapshot_seconds(driver.engine) / SNAPSHOT_EVERY
+        snapshot = snapshot_seconds(driver.engine) / SNAPSHOT_EVERY  # this also warms up the memory that they reuse
         rng = random.Random(0)  # shuffled, or one variant would always inherit the caches of another
         for name in (name for _ in range(rounds) for name in rng.sample(list(times), len(times))):
             driver.uninstall()
@@ -95,7 +96,9 @@ def side_by_side(module: Module, batch: Any, others: Sequence[str], rounds: int,
             yield from [None] * (steps // 2)  # to settle
             start = now()
             yield from [None] * steps
-            times[name].append((now() - start) / steps + (snapshot if name == "guard" else 0))
+            times[name].append(
+                (now() - start) / steps + (snapshot if name == "guard" and not has_real_snapshots else 0)
+            )
         torch.set_anomaly_enabled(False)
         module.trainer.callbacks, module.trainer.should_stop = [guard], True
 

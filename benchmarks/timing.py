@@ -1,11 +1,20 @@
 """Clocks, statistics and result rows."""
 
+import contextlib
+import logging
+import os
+import platform
 import random
+import re
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+import lightning
 import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -69,3 +78,33 @@ def cost(work: str, added: Sequence[float], plain: Sequence[float], share: float
     measured = f"{duration(value)} ({low * 1e3:.3g} to {high * 1e3:.3g}), {value / step:.1%} of a {duration(step)} step"
     holds = low >= 0 and (share is None or value <= share * step)
     return Row(work, measured, "" if share is None else f"at most {share:.0%}", holds)
+
+
+def hardware() -> str:
+    versions = f"torch {torch.__version__} and Lightning {lightning.__version__}"
+    if DEVICE.type == "cuda":
+        return f"Measured on one {torch.cuda.get_device_name()}, with {versions}."
+    cpu = platform.machine()
+    with contextlib.suppress(OSError, IndexError):
+        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return f"Measured on one thread of a CPU ({cpu}), with {versions}. **No GPU was measured.**"
+
+
+def run_suites(suites: Sequence[Callable[[], Iterator[Row]]]) -> tuple[str, bool]:
+    """Print each row as it comes. Return the Markdown table, and whether every target holds."""
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    lines, holds = [hardware(), "", "| Work | Cost: median (95% interval) | Target |", "|---|---|---|"], True
+    print(*lines, sep="\n")
+    start = os.getcwd()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for row in (row for suite in suites for row in suite()):
+            holds &= row.holds
+            lines.append(f"| {row.work} | {row.measured} | {row.target}{'' if row.holds else ': **missed**'} |")
+            print(lines[-1], flush=True)
+        os.chdir(start)
+    logging.disable()  # each LoopGuard that had an incident would print its summary as the process ends
+    return "\n".join(lines), holds

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from lightning_nanguard.callback import NaNGuard
     from lightning_nanguard.incident import Culprit, Incident, NonFiniteError
     from lightning_nanguard.loop import LoopGuard
-    from lightning_nanguard.offline import diagnose, replay
+    from lightning_nanguard.offline import diagnose, load_batch, replay
     from lightning_nanguard.rerun.sandbox import is_replaying
     from lightning_nanguard.transformers_callback import TransformersGuard
     from lightning_nanguard.watching import watch
@@ -22,6 +22,7 @@ __all__ = [
     "TransformersGuard",
     "diagnose",
     "is_replaying",
+    "load_batch",
     "replay",
     "watch",
 ]
@@ -37,6 +38,7 @@ _MODULES = {
     "TransformersGuard": "transformers_callback",
     "diagnose": "offline",
     "is_replaying": "rerun.sandbox",
+    "load_batch": "offline",
     "replay": "offline",
     "watch": "watching",
 }

@@ -118,8 +118,10 @@ def test_position_in_the_loop():
     seen = []
 
     def look(trainer, model):
-        functions = (trainers.batch_index, trainers.is_accumulating, trainers.logger_step, trainers.should_log)
-        seen.append((*(function(trainer) for function in functions), trainers.current_hook(model)))
+        functions = (trainers.is_accumulating, trainers.logger_step, trainers.should_log)
+        epoch, step, batch_idx = trainers.Progress(trainer).position()
+        assert (epoch, step) == (trainer.current_epoch, trainer.global_step)
+        seen.append((batch_idx, *(function(trainer) for function in functions), trainers.current_hook(model)))
         assert not trainers.runs_forward_only(trainer)
         assert callable(getattr(*trainers.scheduler_updates(trainer)))
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,10 +20,6 @@ def is_accumulating(trainer: Trainer) -> bool:
 def runs_forward_only(trainer: Trainer) -> bool:
     """Say whether this is the BatchNorm pass that ends stochastic weight averaging."""
     return trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward
-
-
-def batch_index(trainer: Trainer) -> int:
-    return max(trainer.fit_loop.epoch_loop.batch_idx, 0)
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -71,7 +68,12 @@ def scheduler_updates(trainer: Trainer) -> tuple[object, str]:
 
 def is_a(value: object, *class_names: str) -> bool:
     """Test for a class by name, since each exists under both of Lightning's import names."""
-    return any(kind.__name__ in class_names for kind in type(value).__mro__)
+    return not _class_names(type(value)).isdisjoint(class_names)  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _class_names(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
 
 
 class LoopMethods(NamedTuple):
@@ -211,3 +213,22 @@ def show_batch_to_logs(trainer: Trainer, batch: Any) -> None:
 def without_gradient_sync(trainer: Trainer) -> AbstractContextManager[None]:
     """Keep DDP from reducing the gradients, as for a batch that doesn't end its window."""
     return trainer.strategy.block_backward_sync() if is_a(trainer.strategy, "ParallelStrategy") else nullcontext()
+
+
+class Progress:
+    """A fit's counters, read past the chains of properties that lead to them, since every step needs them."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        loop = trainer.fit_loop
+        self._epochs, self._batches, self._steps = (
+            loop.epoch_progress,
+            loop.epoch_loop.batch_progress,
+            _step_progress(trainer),
+        )
+
+    def global_step(self) -> int:
+        return self._steps.total.completed
+
+    def position(self) -> tuple[int, int, int]:
+        """Return the epoch, the global step and the index of the batch."""
+        return self._epochs.current.processed, self._steps.total.completed, max(self._batches.current.ready - 1, 0)

@@ -31,22 +31,21 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-class Wrapper:
+class Wrapper(partial):
     """Stands in for a method. A copy or a pickle of its owner, as a DataLoader's worker gets, has the original."""
 
-    __slots__ = ("_recipe", "function", "original")
+    _recipe: tuple[Any, ...]
 
-    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        self.original = getattr(owner, name)
-        self.function = partial(wrapper, self.original)
+    def __new__(cls, owner: object, name: str, wrapper: Callable[..., Any]) -> "Wrapper":
+        original = getattr(owner, name)
+        self = super().__new__(cls, wrapper, original)
+        vars(self)["original"] = original
         # A class's own method is looked up by this name, since a decorator may have given it another.
-        self._recipe = (operator.getitem, ([self.original], 0)) if name in vars(owner) else (getattr, (owner, name))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        self._recipe = (operator.getitem, ([original], 0)) if name in vars(owner) else (getattr, (owner, name))
+        return self
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.original, name)
+        return getattr(vars(self)["original"], name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe

@@ -77,6 +77,7 @@ class ModelIndex:
             for key, value in vars(module).items()
             if is_plain_object(value) or (value is None and not key.startswith("_"))  # it may be made later
         ]
+        self.may_hold_objects = bool(self._object_slots)
         self.generators = [*generators_in(attributes), *generators_of(devices - {self.device})]
 
     def _visit(self, module: nn.Module, name: str) -> None:

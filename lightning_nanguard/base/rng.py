@@ -14,6 +14,7 @@ from torch import Tensor
 
 _SMALL = 16
 QUIET_STEPS = 16
+POLL_STEPS = 64
 
 
 class _RecentState:
@@ -25,7 +26,7 @@ class _RecentState:
         self.unchanged_for = 0
 
     def get(self) -> Any:
-        if self.unchanged_for < QUIET_STEPS or self.unchanged_for % QUIET_STEPS == 0:
+        if self.unchanged_for < QUIET_STEPS or self.unchanged_for % POLL_STEPS == 0:
             previous, self.state = self.state, self.export()
             if previous is not None and self.position_of(previous) != self.position_of(self.state):
                 self.unchanged_for = 0
@@ -36,7 +37,7 @@ class _RecentState:
 class GlobalGenerators:
     """The global generators of Python and NumPy, whose export costs more than the rest of a small step's check.
 
-    Most runs draw from neither. One that has stood still for ``QUIET_STEPS`` is exported once in that many steps,
+    Most runs draw from neither. One that has stood still for ``QUIET_STEPS`` is exported once in ``POLL_STEPS``,
     until it moves again. In between, the last export is exact for the first step that draws.
     """
 

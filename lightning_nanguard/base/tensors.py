@@ -24,6 +24,8 @@ def holds_values(tensor: Tensor) -> bool:
 def can_be_nonfinite(tensor: Tensor) -> bool:
     """Say whether a tensor holds floats that torch can measure, which packed 4-bit ones are not."""
     dtype = tensor.dtype
+    if type(tensor) is Tensor and dtype is torch.float32 and tensor.layout is torch.strided and not tensor.is_nested:
+        return not (tensor.is_meta or is_symbolic_zero(tensor))  # the usual case, and quicker
     return (dtype.is_floating_point or dtype.is_complex) and holds_values(tensor) and _supports(_measure, tensor)
 
 

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 GROWTH = 10
@@ -13,7 +14,8 @@ _RATE_JUMP = 3
 _AFTERSHOCK = 5  # the steps for which an outlier's update can go on moving the weights, through momentum
 
 
-class _Point(NamedTuple):
+@dataclass(slots=True)
+class _Point:
     step: int
     loss: float
     rate: float

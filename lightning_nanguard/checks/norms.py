@@ -43,6 +43,8 @@ class Plan:
             if len(indices) >= _MANY and 0 < shape.numel() <= _SMALL:
                 height = _STACK_ELEMENTS // shape.numel()
                 self.stacks += [indices[start : start + height] for start in range(0, len(indices), height)]
+        self.is_few = may_stack and tensors[0].is_cpu and self.count < _MANY
+        """Whether reading the norms one by one is quicker than stacking them."""
         stacked = [index for stack in self.stacks for index in stack]
         self.unstacked = sorted(set(range(self.count)).difference(stacked))
         self.order = stacked + self.unstacked
@@ -79,7 +81,9 @@ class Norms:
                 alike.append(position)
             else:
                 others[position] = tensor
-        if main:
+        if plan.is_few and len(main) < _MANY:
+            self.vectors += _norms(main)
+        elif main:
             self.vectors.append(torch.stack(_norms(main)))
         if plan.stacks or others:
             self.order, positions = plan.order + alike, list(others)
@@ -131,11 +135,13 @@ def read(*items: Norms | Sequence[Tensor] | None) -> list[list[float]]:
                 shuffled.append((item.order, values))
             item = item.vectors
         for tensor in item:
-            if not tensor.is_cpu:
+            if tensor.is_cpu and not tensor.ndim:
+                values.append(tensor.item())
+            elif not tensor.is_cpu:
                 waiting.setdefault(tensor.device, []).append((tensor.reshape(-1), values, len(values)))
                 values += [math.nan] * tensor.numel()
             else:
-                values += tensor.tolist() if tensor.dim() == 1 else [tensor.item()]
+                values += tensor.reshape(-1).tolist()
     for entries in waiting.values():
         arrived = iter(torch.cat([vector for vector, _, _ in entries]).tolist())
         for vector, values, start in entries:

@@ -130,6 +130,16 @@ def readable_rate(group: dict[str, Any], read_tensors: bool = False) -> float | 
     return None if rate is None or (isinstance(rate, Tensor) and not (rate.is_cpu or read_tensors)) else float(rate)
 
 
+def readable_rates(optimizer: Optimizer) -> list[float]:
+    """Return the learning rates that can be read without a stall."""
+    rates = []
+    for group in optimizer.param_groups:
+        rate = group.get("lr")
+        if type(rate) is float or (rate := readable_rate(group)) is not None:
+            rates.append(rate)
+    return rates
+
+
 def bad_setting(optimizers: Sequence[Optimizer], read_tensors: bool = False) -> Poison | None:
     """Find a non-finite learning rate."""
     for optimizer in optimizers:

@@ -33,6 +33,8 @@ class Reading:
     stale_buffers: Sequence[str] = ()
     """Those that were NaN before the step."""
     stale_weight: Sign | None = None
+    learning_rate: float = math.nan
+    """The highest of those that can be read without a stall."""
     bad_setting: Poison | None = None
     device_norms: Tensor | None = None
     """The gradients' norms, if clipping can use them."""
@@ -57,11 +59,16 @@ class Reading:
         if scale != 1:
             self.norms = [norm / scale for norm in self.norms]
             self.grad_norm /= scale
-        self.overflowed = not self.bad_gradients and overflows(self.grad_norm, self.parameters, self.norms)
+        is_large = self.grad_norm > FITS_EVERY_DTYPE and not self.bad_gradients
+        self.overflowed = is_large and overflows(self.grad_norm, self.parameters, self.norms)
 
     @property
     def has_bad_gradients(self) -> bool:
         return bool(self.bad_gradients) or self.overflowed
+
+    @property
+    def is_bad(self) -> bool:
+        return next(self.signs(), None) is not None
 
     def keep_gradients_of(self, earlier: "Reading") -> None:
         """Take over the bad gradients of an earlier reading in the window, which may have been hidden since."""

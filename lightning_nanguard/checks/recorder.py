@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_nanguard.base.batch_copies import BatchCopier, BatchCopy
+from lightning_nanguard.base.batch_copies import MAX_BYTES, BatchCopier, BatchCopy
 from lightning_nanguard.base.host import Host, Step
 from lightning_nanguard.base.rng import GlobalGenerators, RandomState
 from lightning_nanguard.checks.buffer_check import BufferCheck
@@ -31,6 +31,8 @@ class Recorder:
         self.state_check = StateCheck(host.model)
         self.check = StepCheck(host, BufferCheck(self.buffers, self.state_check.placeholders))
         self._copier = BatchCopier()
+        self._largest = 0
+        """The bytes of the largest batch so far."""
         self._generators = GlobalGenerators()
         # Two, since in manual optimization the guilty batch may have been good for an earlier optimizer.
         self._good: deque[MicroBatch] = deque(maxlen=2)
@@ -52,7 +54,9 @@ class Recorder:
     def append(self, window: Window, micro: MicroBatch) -> None:
         if isinstance(micro.kept, BatchCopy) and micro.kept.refused:
             self.on_limit(micro.kept.refused)
-        if make_room(micro.size, [*self._good, *window]):
+        self._largest = max(self._largest, micro.size)
+        may_be_full = self._largest * (len(window) + 3) > MAX_BYTES
+        if may_be_full and make_room(micro.size, [*self._good, *window]):
             self.on_limit(None)
         window.append(micro)
 

@@ -16,7 +16,7 @@ from lightning_nanguard.checks.device_asserts import explained, is_device_assert
 from lightning_nanguard.checks.failure import Failure, Sign, merge_failures
 from lightning_nanguard.checks.locate import locate_failure, nonfinite_inputs
 from lightning_nanguard.checks.norms import NO_PLAN, Norms, Plan, read
-from lightning_nanguard.checks.poison import bad_setting
+from lightning_nanguard.checks.poison import bad_setting, readable_rates
 from lightning_nanguard.checks.reading import FITS_EVERY_DTYPE, Reading, overflows
 from lightning_nanguard.checks.vote import Ballot, Vote
 from lightning_nanguard.checks.window import MicroBatch, UsualInput, Window
@@ -91,7 +91,8 @@ class StepCheck:
         buffers = self.buffers.tensors()
         scale = None if host.scaler is None else scale_of(host.scaler)
         is_scaled = scale is not None and host.gradients_are_scaled(optimizer)
-        bad_rate = None if optimizer is None else bad_setting([optimizer])
+        rates = [] if optimizer is None else readable_rates(optimizer)
+        bad_rate = None if math.isfinite(sum(rates)) else bad_setting(host.optimizers)
         # Any other optimizer may spoil a weight that the next batches don't use, and the wrong one would be charged.
         weights = all_parameters if is_third_party(optimizer) else []
         weight_norms = Norms([weight.detach() for weight in weights]) if weights else None
@@ -110,7 +111,7 @@ class StepCheck:
             vote = [self._vote.cast(ballot)]
         else:
             parts, vote = [self._norms(optimizer, gradients, buffers + last.inputs)], []
-        earlier_inputs = [micro.input_norms for micro in window[:-1]]
+        earlier_inputs = [micro.input_norms for micro in window[:-1]] if len(window) > 1 else []
         loss_values, scales, sums, weight_values, unclipped_values, *rest = read(
             losses, None if scale is None else (scale,), vote, weight_norms, unclipped, *earlier_inputs, *parts
         )
@@ -118,6 +119,7 @@ class StepCheck:
         first_buffer, first_input = len(gradients), len(gradients) + len(buffers)
         input_norms = [*rest[: len(earlier_inputs)], norms[first_input:]]
         reading = Reading(parameters, norms[:first_buffer], loss_values, input_norms, bad_setting=bad_rate, vote=sums)
+        reading.learning_rate = max(rates) if rates else math.nan
         if scales and scales[0] > 0:
             reading.scale = scales[0]
             reading.losses = [loss / reading.scale for loss in loss_values]
@@ -158,7 +160,7 @@ class StepCheck:
 
     def _is_bad_anywhere(self, reading: Reading, optimizer: Optimizer | None) -> bool:
         """Agree with the other ranks, and make the reading's loss and norm the global ones."""
-        ranks, is_bad = self.host.ranks, any(reading.signs())
+        ranks, is_bad = self.host.ranks, reading.is_bad
         if ranks.size == 1:
             return is_bad
         if reading.vote and reading.vote[0] == 0 and reading.vote[1] <= ranks.size * FITS_EVERY_DTYPE**2:

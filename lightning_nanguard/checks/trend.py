@@ -8,18 +8,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lightning_nanguard.base.model import ModelIndex
-from lightning_nanguard.checks.poison import readable_rate
-from lightning_nanguard.checks.reading import Reading
 
 STEPS = 64
 GROWTH = 10
 _LEAST_STEPS = 5
 
 
-class Record(NamedTuple):
+@dataclass(slots=True)
+class Record:
     """The figures of one optimizer step."""
 
     step: int
@@ -27,12 +25,6 @@ class Record(NamedTuple):
     learning_rate: float
     parameters: list[Tensor]
     norms: list[float]
-
-    @classmethod
-    def of(cls, step: int, reading: Reading, optimizer: Optimizer | None) -> "Record":
-        rates = [] if optimizer is None else map(readable_rate, optimizer.param_groups)
-        highest = max((rate for rate in rates if rate is not None), default=math.nan)
-        return cls(step, reading.loss, highest, reading.parameters, reading.norms)
 
 
 class Trend(NamedTuple):

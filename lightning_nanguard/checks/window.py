@@ -1,6 +1,6 @@
 """What is kept of each micro-batch between one optimizer step and the next."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -54,13 +54,13 @@ class MicroBatch:
 
     @classmethod
     def capture(cls, batch: Any, position: Position, rng: RandomState, copier: BatchCopier) -> "MicroBatch":
-        if isinstance(batch, Iterator):
+        if hasattr(type(batch), "__next__"):
             return cls(position, rng, NotKept("iterator"))
         try:
             kept = copier.copy(batch)
             micro = cls(position, rng, kept)
             for path, tensor in kept.tensors.items():
-                if can_be_nonfinite(tensor) and not tensor.is_nested:
+                if not tensor.is_nested and can_be_nonfinite(tensor):
                     micro.input_paths.append(path)
                     micro.inputs.append(tensor)
         except Exception as error:

@@ -77,6 +77,7 @@ class Engine:
         self._keeper = Keeper(options, host, ledger, reporter, self._recorder)
         self._responder = Responder(options, host, ledger, reporter, self._recorder, self._keeper, on_incident)
         self._logs_rate = "learning_rate" in options.repairs
+        self._looks_for_jumps = options.spikes or self._logs_rate
         self._update: Update | None = None
         self._batch: MicroBatch | None = None
         """The one that is running."""
@@ -185,7 +186,10 @@ class Engine:
         """Judge the step. A host that can't be vetoed calls this after the fact, and says what was ``forced``."""
         update = self._update = self._update or self._new_update()
         update.optimizer, update.is_step = optimizer, optimizer is not None or forced is not None
-        self._keeper.snapshots.wait()
+        optimizers = self._host.optimizers
+        update.number = optimizers.index(optimizer) if optimizer in optimizers else -1
+        if self._keeper.snapshots.is_copying:
+            self._keeper.snapshots.wait()
         if forced is None and (self._host.is_stopped or update.is_obsolete):
             update.enter(Phase.VETOED)
             return Verdict(False)
@@ -199,8 +203,7 @@ class Engine:
         if reading.losses:
             self._figures = {"nanguard/grad_norm": reading.grad_norm, "nanguard/loss": reading.loss}
             if self._logs_rate and optimizer is not None:
-                number = self._host.optimizers.index(optimizer)
-                self._figures["nanguard/lr"] = self._ledger.rate_factor.rate_in_force(number, optimizer)
+                self._figures["nanguard/lr"] = self._ledger.rate_factor.rate_in_force(update.number, optimizer)
         update.case = None
         if failure or update.retry:
             update.case, self._last_metrics = self._responder.assess_step(update, failure), None
@@ -252,7 +255,7 @@ class Engine:
         update, host = self._update, self._host
         if update is not None and update.earlier_in_batch:
             self._undo_late_changes(update)
-        else:
+        elif update is not None or self._responder.has_seen_empty_batch:
             self._restore_nonfinite_metrics()
         self._batch = self._batch_metrics = None
         if update is not None and self._update is update and update.window:
@@ -305,7 +308,8 @@ class Engine:
         update.is_good = False
         if failure is not None and failure.may_be_calibration:
             return self._responder.unless_calibration(update, failure)
-        failure = failure or self._responder.find_jump(update)
+        if failure is None and self._looks_for_jumps:
+            failure = self._responder.find_jump(update)
         update.is_good = failure is None
         return failure
 

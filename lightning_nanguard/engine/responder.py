@@ -86,7 +86,7 @@ class Responder:
             if self.usual_infinities is None:
                 self.host.model.refresh()
                 self.usual_infinities = usual_infinities(self.host.model)
-            number, record = self._number_of(update), self._record(update)
+            number, record = update.number, self._record(update)
             self.policy.on_good_step(number)
             keeper.history.add(number, record)
             if update.optimizer is not None and reading.losses:
@@ -137,7 +137,7 @@ class Responder:
 
     def find_jump(self, update: Update) -> Failure | None:
         """Return the failure of a finite step whose loss shows a divergence or a spike, where those are asked for."""
-        reading, number = update.reading, self._number_of(update)
+        reading, number = update.reading, update.number
         if reading is None or not reading.losses or update.optimizer is None:
             return None
         sign, watch = None, self._loss_watch(number)
@@ -210,7 +210,7 @@ class Responder:
         case = None if failure is None or (retry and retry.has_raised) else self._diagnose_step(update, failure)
         if case is None and retry is None:
             return None
-        number, is_saved = self._number_of(update), failure is None
+        number, is_saved = update.number, failure is None
         if case is not None and case.failure is not None:
             is_saved = self._added_nothing(update, case, case.failure)
             if not is_saved and retry is None:
@@ -262,7 +262,7 @@ class Responder:
             or not (case.scene or case.poison)
         ):
             return None
-        watch = self._loss_watch(0 if update is None else self._number_of(update))
+        watch = self._loss_watch(0 if update is None else update.number)
         return self.repairer.find_cut(watch, math.nan, case.scene, case.poison is not None)
 
     def _propose_repair(self, update: Update, case: Case) -> bool:
@@ -410,18 +410,13 @@ class Responder:
     def _loss_watch(self, number: int) -> LossWatch:
         return self.ledger.losses.get(number) or self.ledger.losses.setdefault(number, LossWatch())
 
-    def _number_of(self, update: Update) -> int:
-        """Return the place of an update's optimizer among the run's, or -1."""
-        optimizers = self.host.optimizers
-        return optimizers.index(update.optimizer) if update.optimizer in optimizers else -1
-
     def _record(self, update: Update) -> Record:
-        assert update.reading is not None
-        record = Record.of(update.window[-1].position.global_step, update.reading, update.optimizer)
+        reading = update.reading
+        assert reading is not None
+        rate = reading.learning_rate
         if update.optimizer is not None and self.repairer.enabled:  # a rate on a GPU is worth its stall then
-            rate = self.ledger.rate_factor.rate_in_force(self._number_of(update), update.optimizer)
-            return record._replace(learning_rate=rate)
-        return record
+            rate = self.ledger.rate_factor.rate_in_force(update.number, update.optimizer)
+        return Record(update.window[-1].position.global_step, reading.loss, rate, reading.parameters, reading.norms)
 
     def _scene(self, update: Update, index: int) -> Scene:
         host = self.host

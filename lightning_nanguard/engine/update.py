@@ -31,6 +31,8 @@ class Phase(Enum):
     APPLIED = auto()
     DROPPED = auto()
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and this one is used on every step
+
 
 _NEXT = {
     Phase.COLLECTING: (Phase.MEASURED, Phase.VETOED),
@@ -85,6 +87,8 @@ class Update:
     window: Window = field(default_factory=Window)
     phase: Phase = Phase.COLLECTING
     optimizer: Optimizer | None = None
+    number: int = -1
+    """The optimizer's place among the run's."""
     is_step: bool = False
     """Whether an optimizer step ends it, as opposed to the end of the run or of a batch that makes none."""
     reading: Reading | None = None

@@ -32,7 +32,10 @@ class Gradients:
 
     def before_first_backward(self) -> None:
         """Note which gradients the loop has kept as zeros."""
-        self._kept = {key: stepped for key, stepped in self._stepped.items() if stepped[0].grad is not None}
+        self._kept = {}
+        for key, stepped in self._stepped.items():
+            if stepped[0].grad is not None:
+                self._kept[key] = stepped
 
     def clear(self, optimizer: Optimizer | None) -> None:
         kept = set(self._kept.get(id(optimizer), ()))

@@ -33,6 +33,9 @@ class SavedAttributes:
             vars(module).update(before)
 
 
+_NO_ATTRIBUTES = SavedAttributes([])
+
+
 class Savepoint:
     """The metrics, buffers and attributes that a dropped step gets back.
 
@@ -43,7 +46,7 @@ class Savepoint:
     def __init__(self, host: Host, buffers: SavedBuffers, earlier: SavedMetrics | None = None) -> None:
         self.host, self.buffers = host, buffers
         self.metrics = SavedMetrics(host, earlier)
-        self.attributes = SavedAttributes([])
+        self.attributes = _NO_ATTRIBUTES
         self.objects: SavedObjects | None = None
         self.lists: list[tuple[list[Any], int]] = []
         """The lists that the modules hold, and their lengths, if the step may be run again."""
@@ -51,7 +54,7 @@ class Savepoint:
     def save_model(self, with_lists: bool = False) -> None:
         self.buffers.capture()
         self.attributes = SavedAttributes(self.host.model.custom_modules)
-        self.objects = SavedObjects(self.host.model)
+        self.objects = SavedObjects(self.host.model) if self.host.model.may_hold_objects else None
         if with_lists:
             held = (value for _, values in self.attributes.values for value in values.values())
             self.lists = [(value, len(value)) for value in held if type(value) is list]

@@ -40,6 +40,7 @@ class Snapshots:
         self.is_enabled = options.takes_snapshots and host.can_roll_back
         self.budget = MemoryBudget(options.snapshot_memory_gb, host.ranks)
         self.kept: list[Snapshot] = []
+        self.is_copying = False
         self.frozen = FrozenWeights(host)
         self.needs_sizing = self.is_enabled
         """Whether the size is still unknown, since the first update allocates the optimizer's state."""
@@ -75,6 +76,7 @@ class Snapshots:
             self.on_trouble(next(filter(None, self.host.ranks.gather(problem))))
         elif snapshot is not None:
             self.kept.append(snapshot)
+            self.is_copying = True
 
     def take_extra(self) -> Snapshot | None:
         """Return a snapshot that is not kept here, if every rank has the memory for it."""
@@ -97,6 +99,7 @@ class Snapshots:
         """Make the next update wait for the newest snapshot, which may still be on its way to the host."""
         if self.kept:
             self.kept[-1].vault.wait()
+        self.is_copying = False
 
     def clear(self) -> None:
         self._last_period = None

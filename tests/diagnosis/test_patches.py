@@ -10,9 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_nanguard import LoopGuard, NaNGuard, NonFiniteError, diagnose, replay
+from lightning_nanguard import LoopGuard, NaNGuard, NonFiniteError, diagnose, load_batch, replay
 from lightning_nanguard.cli import main
-from lightning_nanguard.offline import load_batch
 from tests.support.helpers import ROOT, Net, assert_identical, fit, make_batches, scaler
 
 SCRIPT = """\

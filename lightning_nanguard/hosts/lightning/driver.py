@@ -57,15 +57,16 @@ class Driver:
         strategy, loop = self.trainer.strategy, compat.loop_methods(self.trainer)
         self.wrap(strategy, "training_step", self.training_step)
         self.wrap(strategy, "optimizer_step", self.optimizer_step)
-        self.wrap(*compat.scheduler_updates(self.trainer), self._update_schedulers)
-        self.wrap(*loop.before_batch, partial(self._in_training, self.on_batch_start))
-        self.wrap(*loop.after_batch, partial(self._in_training, self.on_batch_end))
+        # These run on every step, and look for the Tuner themselves, which is quicker than `wrap`.
+        self.patches.enter_context(wrapped(*compat.scheduler_updates(self.trainer), self._update_schedulers))
+        self.patches.enter_context(wrapped(*loop.before_batch, self._before_batch_hooks))
+        self.patches.enter_context(wrapped(*loop.after_batch, self._after_batch_hooks))
         self.wrap(*loop.before_validation, partial(self._at_barrier, Barrier.VALIDATION))
         self.wrap(*loop.before_epoch_end, partial(self._at_barrier, Barrier.EPOCH_END))
         self.wrap(*loop.before_train_end, partial(self._at_barrier, Barrier.END))
         self.wrap(self.trainer, "save_checkpoint", self._save_checkpoint, self.checkpoint_patch)
         if not self.host.steps_freely:
-            self.wrap(strategy, "backward", self._surviving)
+            self.patches.enter_context(wrapped(strategy, "backward", self._surviving))
             self.host.clips_by_norm = self.clipping.is_possible()
         if self.host.clips_by_norm:
             self.wrap(self.trainer.precision_plugin, "clip_grad_by_norm", self.clipping.clip)
@@ -100,10 +101,15 @@ class Driver:
 
         (stack or self.patches).enter_context(wrapped(owner, name, dispatch))
 
-    def _in_training(self, event: Callable[[], None], original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self.trainer.training:
-            event()
+    def _before_batch_hooks(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self.trainer.training and self.guard in self.trainer.callbacks:
+            self.on_batch_start()
         original(*args, **kwargs)
+
+    def _after_batch_hooks(self, original: Callable[[], None]) -> None:
+        if self.trainer.training and self.guard in self.trainer.callbacks:
+            self.on_batch_end()
+        original()
 
     def _at_barrier(self, reason: Barrier, original: Callable[[], Any]) -> Any:
         self.engine.barrier(reason)
@@ -112,7 +118,8 @@ class Driver:
     def on_batch_start(self) -> None:
         self.dropped, self.host.steps_in_batch = False, 0
         self.engine.barrier(Barrier.BATCH)
-        self.rates.apply(self.host.optimizers)
+        if self.rates.is_active:
+            self.rates.apply(self.host.optimizers)
 
     def on_batch_end(self) -> None:
         if self.second_run.micro is not None:
@@ -150,7 +157,8 @@ class Driver:
         if not verdict.is_allowed:
             raise Veto
         self.clipping.norms = verdict.device_norms
-        self.rates.apply(self.host.optimizers)
+        if self.rates.is_active:
+            self.rates.apply(self.host.optimizers)
 
     def optimizer_step(
         self, original: Callable[..., Any], optimizer: Optimizer, closure: Any, *args: Any, **kwargs: Any
@@ -205,10 +213,10 @@ class Driver:
             compat.cancel_next_increment(self.trainer)
 
     def _update_schedulers(self, original: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
+        if not (self.dropped or self.rates.is_active) or self.guard not in self.trainer.callbacks:
+            return original(interval, *args, **kwargs)
         if interval == "step" and self.dropped:
             return None
-        if not self.rates.is_active:
-            return original(interval, *args, **kwargs)
         with self.rates.lifted(self.host.optimizers):
             return original(interval, *args, **kwargs)
 

@@ -31,7 +31,8 @@ class TrainerHost(Host):
 
     def __init__(self, trainer: Trainer, loaders: LoaderWatch) -> None:
         self.trainer, self.loaders = trainer, loaders
-        self.module = trainer.lightning_module
+        self.module, self._strategy = trainer.lightning_module, trainer.strategy
+        self._progress = compat.Progress(trainer)
         self.steps_freely = not self.module.automatic_optimization
         self.model = model_of(trainer)
         self.ranks = Ranks.connect(trainer.strategy.root_device) if trainer.world_size > 1 else Ranks()
@@ -49,7 +50,7 @@ class TrainerHost(Host):
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
-        return self.trainer.optimizers
+        return self._strategy.optimizers
 
     @property
     def schedules(self) -> Sequence[Schedule]:
@@ -61,7 +62,7 @@ class TrainerHost(Host):
 
     @property
     def global_step(self) -> int:
-        return self.trainer.global_step + self.raw_steps
+        return self._progress.global_step() + self.raw_steps
 
     @property
     def averages(self) -> Sequence[nn.Module]:
@@ -69,7 +70,8 @@ class TrainerHost(Host):
 
     @property
     def position(self) -> Position:
-        return Position(self.trainer.current_epoch, self.global_step, compat.batch_index(self.trainer))
+        epoch, step, batch_idx = self._progress.position()
+        return Position(epoch, step + self.raw_steps, batch_idx)
 
     @property
     def runs_forward_only(self) -> bool:

@@ -110,7 +110,7 @@ class WatchDriver:
 
     def _leave_window(self, may_judge: bool) -> None:
         """End a window that the loop has skipped by itself. A bad one is still reported, and its buffers restored."""
-        is_bad = self._reading is not None and any(self._reading.signs())
+        is_bad = self._reading is not None and self._reading.is_bad
         if may_judge and is_bad and self.drops_steps and not self.engine.before_update(self.host.fed[0]).is_allowed:
             self._end_step(is_applied=False)
             return
@@ -152,7 +152,7 @@ class WatchDriver:
         host.batches += 1
         self._window.append(step)
         self.calls, self._call_count, self._is_in_batch = [], 0, False
-        if any(reading.signs()):
+        if reading.is_bad:
             self._keep_evidence(micro, step, loss, reading)
         else:
             step.forget_gradients()
