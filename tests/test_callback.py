@@ -64,7 +64,8 @@ def test_constructor_and_options_agree():
 
 
 def test_exports():
-    names = "Culprit Incident LoopGuard NaNGuard NonFiniteError diagnose is_replaying replay"
+    names = "Culprit Incident LoopGuard NaNGuard NonFiniteError TransformersGuard"
+    names += " diagnose is_replaying load_batch replay watch"
     assert lightning_nanguard.__all__ == names.split()
     assert [getattr(lightning_nanguard, name).__name__ for name in names.split()] == names.split()
 

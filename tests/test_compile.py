@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from lightning_nanguard import LoopGuard, NaNGuard
+from lightning_nanguard import LoopGuard, NaNGuard, watch
 from tests.support.helpers import Net, assert_identical, fit, make_batches, state_of, without
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
@@ -96,3 +96,12 @@ def test_loop_guard_inside_a_compiled_function():
     for batch in make_batches(4, [2], "backward"):
         step(batch)
     assert [(incident.batch_idx, incident.culprit.op) for incident in guard.incidents] == [(2, "SqrtBackward0")]
+
+
+def test_code_is_compiled_again_after_traces_that_end_in_any_order():
+    says_if_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    guards = [watch(model, torch.optim.SGD(model.parameters()), trace=True) for model in (Net(), Net())]
+    assert says_if_compiled(torch.zeros(())) == 0
+    for guard in guards:
+        guard.close()
+    assert says_if_compiled(torch.zeros(())) == 1

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from pathlib import Path
 
 import hydra
@@ -39,9 +40,10 @@ def test_example(command, expected):
 
 
 def test_demo():
-    lines = run_python(EXAMPLES / "demo.py").stdout.splitlines()
-    plain, guarded = (float(line.split()[-1].rstrip("%")) for line in lines if line.startswith("Accuracy"))
-    assert plain < 20 < 90 < guarded
+    output = run_python(EXAMPLES / "demo.py").stdout
+    plain, guarded, repaired = map(float, re.findall(r"^Accuracy.* ([\d.]+)%", output, re.MULTILINE))
+    assert plain < 20 < 90 < min(guarded, repaired)
+    assert re.search(r"repair=True: .*, 0 steps dropped", output)
 
 
 def test_lightning_cli_prints_and_explains_each_option():

@@ -4,7 +4,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -138,11 +138,29 @@ def is_operator(op: object) -> bool:
     return isinstance(op, torch._ops.OpOverload)
 
 
-def force_eager() -> AbstractContextManager[Any]:
-    """Run compiled code uncompiled for a while. Before torch 2.6 this does nothing."""
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-        return torch.compiler.set_stance("force_eager")
-    return nullcontext()
+_eager_stance = ExitStack()
+_eager_blocks = 0
+
+
+@contextmanager
+def force_eager() -> Iterator[None]:
+    """Run compiled code uncompiled for a while. Before torch 2.6 this does nothing.
+
+    Such blocks may end in any order, as those of two traced optimizers do. The last one restores the stance.
+    """
+    global _eager_blocks
+    if "torch._dynamo" not in sys.modules or not hasattr(torch.compiler, "set_stance"):
+        yield
+        return
+    if _eager_blocks == 0:
+        _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
+    _eager_blocks += 1
+    try:
+        yield
+    finally:
+        _eager_blocks -= 1
+        if _eager_blocks == 0:
+            _eager_stance.close()
 
 
 def is_compiled(modules: Sequence[nn.Module]) -> bool:

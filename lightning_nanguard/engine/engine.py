@@ -118,9 +118,8 @@ class Engine:
         ``step`` is its own, where that differs from batch to batch. A batch from ``retry`` is passed as ``again`` too.
         """
         update = self._update = self._update or self._new_update()
-        if update.phase is Phase.ALLOWED:  # the optimizer evaluates the same batch again
-            update.enter(Phase.COLLECTING)
-            update.window.pop()
+        if update.phase is Phase.ALLOWED:
+            update.evaluate_again()
         elif not update.window and again is None:
             update.savepoint.save_model(with_lists=self._responder.repairer.reruns_steps)
         self._batch = self._recorder.add_batch(update.window, batch, step, again)
@@ -138,10 +137,8 @@ class Engine:
     def begin_forward(self) -> None:
         """Begin a batch that a host will know only from ``record_backward``, since it just watches the loop."""
         update = self._update = self._update or self._new_update()
-        if update.phase is Phase.ALLOWED:  # the optimizer evaluates the same batch again
-            update.enter(Phase.COLLECTING)
-            update.window.pop()
-            update.reading = None
+        if update.phase is Phase.ALLOWED:
+            update.evaluate_again()
         elif not update.window:
             update.savepoint.save_model()
         elif update.reading is not None:
@@ -308,7 +305,7 @@ class Engine:
         update.is_good = False
         if failure is not None and failure.may_be_calibration:
             return self._responder.unless_calibration(update, failure)
-        if failure is None and self._looks_for_jumps:
+        if failure is None and self._looks_for_jumps and not update.is_trial_point:
             failure = self._responder.find_jump(update)
         update.is_good = failure is None
         return failure

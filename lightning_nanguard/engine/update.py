@@ -94,6 +94,8 @@ class Update:
     reading: Reading | None = None
     is_read_early: bool = False
     """Whether the reading is taken after each backward pass, and not when the optimizer steps."""
+    is_trial_point: bool = False
+    """Whether the optimizer has moved the weights to probe the loss, which may well be high there."""
     is_good: bool = False
     """Whether no rank found anything non-finite, not even an overflow of the loss scale."""
     error: StepError | None = None
@@ -111,6 +113,12 @@ class Update:
     def enter(self, phase: Phase) -> None:
         assert phase in _NEXT.get(self.phase, ()), f"an update can't go from {self.phase.name} to {phase.name}"
         self.phase = phase
+
+    def evaluate_again(self) -> None:
+        """Take back the last batch, which an optimizer such as LBFGS is about to run once more."""
+        self.enter(Phase.COLLECTING)
+        self.window.pop()
+        self.reading, self.is_trial_point = None, True
 
     @property
     def has_loss(self) -> bool:

@@ -11,7 +11,7 @@ from lightning_nanguard import LoopGuard, replay
 from lightning_nanguard.base import batch_copies, batches
 from lightning_nanguard.base.batch_copies import BatchCopier
 from lightning_nanguard.base.ranks import Ranks
-from lightning_nanguard.checks import window
+from lightning_nanguard.checks import recorder, window
 from lightning_nanguard.state.memory import MemoryBudget, room_in_cgroups
 from tests.support.helpers import NAN
 
@@ -77,7 +77,8 @@ def test_large_input_that_the_step_edits_is_copied_from_then_on(monkeypatch):
 
 
 def test_all_copies_of_batches_share_one_limit(monkeypatch, caplog):
-    monkeypatch.setattr(window, "MAX_BYTES", 80)
+    for module in (window, recorder):
+        monkeypatch.setattr(module, "MAX_BYTES", 80)
     guard, *_ = guarded(*[{"x": torch.ones(2, 4)}] * 4)
     assert sum(micro.size for micro in guard._engine._recorder._good) <= 80
     assert caplog.text.count("the older ones were not kept") == 1
