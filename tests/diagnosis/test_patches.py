@@ -113,6 +113,7 @@ def test_demo_with_its_patch_has_no_incident():
         ("(y.half() + 1e-8).log().sum()", (0.0, 1.0), "an eps was lost to rounding", "at least 1e-4", True),
         ("(1 - y.sigmoid()).log().sum()", (30.0, 1.0), "the difference was lost to rounding", "log1p", True),
         ("y.log().sum()", (-1.0, 1.0), "goes back to batch. The step fails in float64 too", "data is negative", True),
+        ("y.expand(2, *y.shape).flatten().log().sum()", (-1.0, 1.0), "goes back to batch.", "data is negative", True),
         ("(y * y).sum()", (1e30, 1.0), "goes back to batch, which reaches 1e+30", "far beyond", False),
     ],
 )

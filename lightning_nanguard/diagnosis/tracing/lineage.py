@@ -71,6 +71,7 @@ class Historian(Tracer):
         if any(origin.key == self.target for origin in self.origins.all[known:]):
             numbers = (int, float) if info.is_pointwise else ()
             self.operands = [parents.get(id(a)) for a in args if isinstance(a, Tensor) or type(a) in numbers]
+            self.is_tracing = False  # what follows the birth says nothing of its cause
             return result
         for output in outputs_of(result, written):
             if (ancestor := _measure(output)) is not None and (storage := storage_of(output)) is not None:
@@ -162,10 +163,10 @@ def trace_back(ancestor: Ancestor, symptom: Symptom) -> Ancestor:
     return ancestor
 
 
-_MOVING = "clone to_copy index index_select gather cat stack"
+_MOVING = "clone unsafe_view to_copy index index_select gather cat stack repeat flip roll"
 _PASS_ON = {
-    "zero": f"{_MOVING} mul div pow sqrt sum mean abs amax max linalg_vector_norm neg",
-    "negative": f"{_MOVING} sum mean add div mul",
+    "zero": f"{_MOVING} mul div pow sqrt sum mean abs amax max amin min linalg_vector_norm neg",
+    "negative": f"{_MOVING} sum mean amax max amin min add div mul",
 }
 
 
