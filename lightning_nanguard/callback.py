@@ -67,8 +67,8 @@ class NaNGuard(_Callback):
         action: What to do on a bad step. ``"auto"`` skips it, rolls back when skipping can't help, and raises when
             that fails too. ``"skip"`` only skips, ``"rollback"`` always rolls back, ``"stop"`` ends the fit,
             ``"raise"`` raises ``NonFiniteError``, and ``"warn"`` only reports.
-        patience: Under ``"auto"``, the bad steps in a row that trigger a rollback. Steps with NaN or Inf in their
-            batch don't count.
+        patience: Under ``"auto"``, the bad steps in a row after which it rolls back, if the weights are at fault.
+            Steps with NaN or Inf in their batch don't count.
         max_consecutive_skips: The dropped steps in a row, of any cause, at which the guard raises.
         max_rollbacks: The rollbacks allowed until the run gets ``snapshot_every`` steps past its furthest failure.
         rollback_lr_factor: Multiplies the learning rates from each rollback on.

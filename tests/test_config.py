@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+import runpy
 from pathlib import Path
 
 import hydra
@@ -13,8 +14,9 @@ from lightning_nanguard import NaNGuard
 from lightning_nanguard.base.options_file import read_options
 from lightning_nanguard.options import Options
 from tests.support.helpers import QUIET, ROOT, L, Net, fit, loader, make_batches, run_python
+from tests.support.stacks import fresh_accelerate
 
-EXAMPLES = ROOT / "examples"
+EXAMPLES, README = ROOT / "examples", ROOT / "README.md"
 CLEAN = "action: skip\nrollback_lr_factor: 0.1\npatience: 10\nspikes: true\ndiagnose: false\n"
 EXPECTED = Options(action="skip", rollback_lr_factor=0.1, patience=10, spikes=True, diagnose=False)
 
@@ -39,11 +41,29 @@ def test_example(command, expected):
     assert outcomes() == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("repair.py", {"repaired", "rolled_back"}),
+        ("accelerate_loop.py", {"skipped"}),
+        ("watched_loop.py", {"skipped"}),
+    ],
+)
+def test_example_in_this_process(name, expected, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    fresh_accelerate()
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    assert set(outcomes()) == expected
+
+
 def test_demo():
-    output = run_python(EXAMPLES / "demo.py").stdout
+    result = run_python(EXAMPLES / "demo.py")
+    output = result.stdout
     plain, guarded, repaired = map(float, re.findall(r"^Accuracy.* ([\d.]+)%", output, re.MULTILINE))
     assert plain < 20 < 90 < min(guarded, repaired)
     assert re.search(r"repair=True: .*, 0 steps dropped", output)
+    shown = re.findall(r"^  (?:Culprit|Why|Cause|Path|Rows|Sample|Patch|Repair) .*", README.read_text(), re.MULTILINE)
+    assert [line in result.stderr for line in shown] == [True] * 8
 
 
 def test_lightning_cli_prints_and_explains_each_option():

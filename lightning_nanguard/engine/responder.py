@@ -213,13 +213,15 @@ class Responder:
         number, is_saved = update.number, failure is None
         if case is not None and case.failure is not None:
             is_saved = self._added_nothing(update, case, case.failure)
-            if not is_saved and retry is None:
+            if not is_saved:
                 case.cut = update.cut or self._find_cut(case, update)
             if not is_saved and case.cut is None and self._propose_repair(update, case):
                 return case
-        if update.retry is not None:  # the first failure is the one to report
+        if update.retry is not None:
             retry, update.retry = update.retry, None
-            case = retry.finish(is_saved)
+            first = retry.finish(is_saved)
+            # The first failure is the one to report, unless it has hidden a divergence.
+            case = first if case is None or case.cut is None else case
             if not is_saved:
                 self.repairer.withdraw(retry.remedy, retry.chosen_before)
         assert case is not None

@@ -143,6 +143,8 @@ class Reporter:
 
     def _warn_of_high_share(self, ledger: Ledger) -> None:
         """Warn if many of the latest steps were dropped. A long healthy past must not hide a bad present."""
+        if ledger.dropped_steps == (self._recent[-1][1] if self._recent else self._dropped_before):
+            return  # this incident has cost no step
         self._recent.append((ledger.steps, ledger.dropped_steps))
         steps, dropped = ledger.steps - self._recent[0][0], ledger.dropped_steps - self._recent[0][1]
         if len(self._recent) == DROPS_FOR_A_SHARE and dropped > HIGH_SHARE * steps > 0:

@@ -56,6 +56,16 @@ def test_diverging_run_is_saved_under_any_scheduler(schedule, caplog):
     assert trainer.optimizers[0].param_groups[0]["lr"] > 0
 
 
+def test_divergence_is_seen_behind_a_bad_row_in_every_batch(caplog):
+    guard, model, data = NaNGuard(repair=True, snapshot_every=20), Regression("jump"), batches(100)
+    for features, _ in data:
+        features[3, 0] = torch.nan
+    fit(model, data, guard)
+    assert model.loss(batches()[0]) < 0.01
+    assert {incident.outcome for incident in guard.incidents} == {"repaired", "rolled_back"}
+    assert "dropped a high share" not in caplog.text
+
+
 def test_plain_loop_and_its_resume():
     model = Regression("warm-up")
     state = None
