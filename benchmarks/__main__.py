@@ -1,13 +1,13 @@
-"""Run the benchmarks, all or those named, and fail if a target is missed. A full run rewrites docs/benchmarks.md."""
+"""Run the benchmarks, all or those named, and fail if a target is missed. A full run rewrites docs/performance.md."""
 
 import re
 import sys
 from pathlib import Path
 
 from benchmarks import incidents, overhead, scaling, stacks
-from benchmarks.timing import run_suites
+from benchmarks.timing import HEADER, hardware, run_suites
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "benchmarks.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 SUITES = (
     overhead.synthetic,
     overhead.alternatives,
@@ -23,15 +23,20 @@ SUITES = (
 )
 
 
+def rewrite(section: str, lines: list[str]) -> None:
+    before, _, after = re.split(f"<!-- /?{section} -->", PAGE.read_text())
+    PAGE.write_text("\n".join([f"{before}<!-- {section} -->", *lines, f"<!-- /{section} -->{after}"]))
+
+
 def main(names: list[str]) -> int:
     suites = {suite.__name__: suite for suite in SUITES}
     if not suites.keys() >= set(names):
         sys.exit(f"The benchmarks are: {' '.join(suites)}")
-    table, holds = run_suites([suites[name] for name in names or suites])
+    rows = run_suites([suites[name] for name in names or suites])
     if not names:
-        before, _, after = re.split(r"<!-- /?benchmark -->", PAGE.read_text())
-        PAGE.write_text(f"{before}<!-- benchmark -->\n{table}\n<!-- /benchmark -->{after}")
-    return 0 if holds else 1
+        rewrite("healthy", [hardware(), "", HEADER, *(str(row) for row in rows if row.is_step_cost)])
+        rewrite("others", [HEADER, *(str(row) for row in rows if not row.is_step_cost)])
+    return 0 if all(row.holds for row in rows) else 1
 
 
 if __name__ == "__main__":

@@ -48,4 +48,4 @@ def random_models() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    raise SystemExit(0 if run_suites([random_models])[1] else 1)
+    raise SystemExit(0 if all(row.holds for row in run_suites([random_models])) else 1)

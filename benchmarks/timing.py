@@ -18,6 +18,7 @@ import lightning
 import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+HEADER = "| Work | Cost: median (95% interval) | Target |\n|---|---|---|"
 
 
 class Row(NamedTuple):
@@ -25,6 +26,11 @@ class Row(NamedTuple):
     measured: str
     target: str = ""
     holds: bool = True
+    is_step_cost: bool = False
+    """Whether it is a time that the guard adds to a healthy step. The docs show those first."""
+
+    def __str__(self) -> str:
+        return f"| {self.work} | {self.measured} | {self.target}{'' if self.holds else ': **missed**'} |"
 
 
 def now() -> float:
@@ -77,7 +83,7 @@ def cost(work: str, added: Sequence[float], plain: Sequence[float], share: float
     (value, low, high), step = interval(float, added), statistics.median(plain)
     measured = f"{duration(value)} ({low * 1e3:.3g} to {high * 1e3:.3g}), {value / step:.1%} of a {duration(step)} step"
     holds = low >= 0 and (share is None or value <= share * step)
-    return Row(work, measured, "" if share is None else f"at most {share:.0%}", holds)
+    return Row(work, measured, "" if share is None else f"at most {share:.0%}", holds, is_step_cost=True)
 
 
 def hardware() -> str:
@@ -90,21 +96,19 @@ def hardware() -> str:
     return f"Measured on one thread of a CPU ({cpu}), with {versions}. **No GPU was measured.**"
 
 
-def run_suites(suites: Sequence[Callable[[], Iterator[Row]]]) -> tuple[str, bool]:
-    """Print each row as it comes. Return the Markdown table, and whether every target holds."""
+def run_suites(suites: Sequence[Callable[[], Iterator[Row]]]) -> list[Row]:
+    """Return the rows of some suites, and print each as it comes."""
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    lines, holds = [hardware(), "", "| Work | Cost: median (95% interval) | Target |", "|---|---|---|"], True
-    print(*lines, sep="\n")
-    start = os.getcwd()
+    print(hardware(), "", HEADER, sep="\n")
+    rows, start = [], os.getcwd()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for row in (row for suite in suites for row in suite()):
-            holds &= row.holds
-            lines.append(f"| {row.work} | {row.measured} | {row.target}{'' if row.holds else ': **missed**'} |")
-            print(lines[-1], flush=True)
+            rows.append(row)
+            print(row, flush=True)
         os.chdir(start)
     logging.disable()  # each LoopGuard that had an incident would print its summary as the process ends
-    return "\n".join(lines), holds
+    return rows

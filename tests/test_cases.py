@@ -19,6 +19,8 @@ def test_case_is_protected_and_diagnosed(path, accelerator):
         pytest.skip("the case's truth holds on another device")
     if path.stem == "fp16_batch_cast_overflow" and torch.__version__ < "2.6":
         pytest.skip("this torch has no float16 mse_loss on the CPU")
+    if path.stem == "bf16_clamp_rounds_to_one" and torch.__version__ >= "2.14":
+        pytest.skip("this torch's clamp passes no gradient at its bound, so nothing fails")
     if path.stem.startswith("library"):
         pytest.importorskip("transformers")
     case, guard = load_case(path), NaNGuard()

@@ -133,7 +133,7 @@ class Repairer:
                 return None
             loss = math.inf
         found = repairs.snapshot_before_growth(scene, growth, watch.high, loss, snapshots)
-        if found is None:
+        if found is None and math.isfinite(loss):  # a step that fails makes no update, so it explains no later rise
             watch.data_fault = self.host.global_step
         return None if found is None else self._cut(growth, found)
 

@@ -140,6 +140,7 @@ class Tagged(torch.Tensor):
         return super().__new__(cls, data)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch can't make a subclass under a dispatch mode")
 @pytest.mark.parametrize("wrap", [lambda x: Bare(x), lambda x: Tagged(x, "u"), lambda x: x.as_subclass(Bare)])
 def test_tensor_subclass_made_in_the_step(wrap):
     weight = torch.ones(2, requires_grad=True)

@@ -300,7 +300,7 @@ HARNESSES = {
     "fused": partial(trainer, optimizer=fused),
     "fused_scaler": partial(trainer, scaled=True, optimizer=fused),
     "momentum": partial(trainer, optimizer=lambda p: torch.optim.SGD(p, lr=0.01, momentum=0.9)),
-    "lbfgs": partial(trainer, optimizer=lambda p: torch.optim.LBFGS(p, lr=0.1, max_iter=3)),
+    "lbfgs": partial(trainer, optimizer=lambda p: torch.optim.LBFGS(p, lr=0.01, max_iter=3)),
     "ema": partial(trainer, callbacks=lambda: [ema()]),
     "manual": partial(trainer, model=ManualNet),
     "manual_scaler": partial(trainer, scaled=True, model=ManualNet),
