@@ -11,12 +11,27 @@ import tempfile
 import time
 from pathlib import Path
 
+from PIL import Image
 from selenium import webdriver
 from selenium.webdriver.chrome.service import Service
 from tensorboard.program import TensorBoard
 
 ROOT = Path(__file__).resolve().parent.parent
-TABS = ("text", "images", "custom_scalars", "scalars", "timeseries")
+TABS = {
+    "text": "&regexInput=guarded&tagFilter=alerts",
+    "scalars": "&regexInput=plain|guarded&tagFilter=train_accuracy",
+    "images": "",
+    "custom_scalars": "",
+    "timeseries": "",
+}
+# The README's picture: which box of which tab goes where.
+SIZE = (1290, 494)
+PARTS = (
+    ("scalars", (0, 0, 1290, 64), (0, 0)),  # the bar at the top
+    ("scalars", (366, 180, 726, 435), (0, 64)),  # the chart
+    ("scalars", (20, 474, 330, 530), (30, 330)),  # its runs
+    ("text", (370, 180, 1300, 610), (360, 64)),
+)
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
 
 
@@ -42,12 +57,15 @@ def main() -> None:
         board.configure([None, "--logdir", f"{folder}/lightning_logs", "--host", "127.0.0.1", "--port", "0"])
         url = board.launch()
         with browser() as page:
-            for tab in TABS:
+            for tab, filters in TABS.items():
                 page.get("about:blank")
-                page.get(f"{url}#{tab}")
+                page.get(f"{url}#{tab}{filters}")
                 time.sleep(5)
                 page.save_screenshot(shots / f"{tab}.png")
-    shutil.copy(shots / "text.png", ROOT / "docs" / "tensorboard.png")
+    picture = Image.new("RGB", SIZE, "white")
+    for tab, box, corner in PARTS:
+        picture.paste(Image.open(shots / f"{tab}.png").crop(box), corner)
+    picture.save(ROOT / "docs" / "tensorboard.png", optimize=True)
 
 
 if __name__ == "__main__":

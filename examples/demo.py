@@ -36,8 +36,9 @@ class Classifier(L.LightningModule):
         return self.layers(self.contrast(images).flatten(1))
 
     def training_step(self, batch, batch_idx):
-        loss = F.cross_entropy(self(batch[0]), batch[1])
-        self.log("train_loss", loss)
+        logits = self(batch[0])
+        loss = F.cross_entropy(logits, batch[1])
+        self.log_dict({"train_loss": loss, "train_accuracy": (logits.argmax(1) == batch[1]).float().mean()})
         return loss
 
     def configure_optimizers(self):

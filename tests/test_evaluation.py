@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
 from lightning_nanguard import NaNGuard, is_replaying
+from lightning_nanguard.cli import main
 from tests.support.helpers import Net, assert_identical, loader, make_batches, make_trainer, state_of
 
 
@@ -86,3 +87,11 @@ def test_without_replays_it_still_says_so_once():
     guard = NaNGuard(diagnose=False)
     make_trainer(guard).test(Evaluated(), samples([3, 13]), verbose=False)
     assert [(incident.batch_idx, incident.culprit) for incident in guard.eval_incidents] == [(0, None)]
+
+
+def test_report_command_lists_the_samples_of_evaluation(capsys):
+    make_trainer(NaNGuard(dirpath="run")).test(Evaluated(), samples(bad=[11]), verbose=False)
+    assert main(["report", "run"]) == 0
+    assert "(in test), steps 0 to 0 Bad samples, as indices into the loader's dataset: [11]" in " ".join(
+        capsys.readouterr().out.split()
+    )

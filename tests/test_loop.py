@@ -86,3 +86,12 @@ def test_prepared_optimizer_without_the_accelerator_earns_a_warning():
     loop = AcceleratedLoop()
     with pytest.warns(UserWarning, match="pass `accelerator=`"):
         LoopGuard(loop.model, loop.optimizer)
+
+
+def test_report_shows_what_to_write_for_each_placeholder():
+    model = torch.nn.Linear(2, 1)
+    guard = LoopGuard(model, torch.optim.SGD(model.parameters()))
+    report = str(guard.backward(lambda x: model(x.log()).sum(), -torch.ones(2, 2)).incident)
+    assert report.endswith("--model MODULE:FACTORY --loss MODULE:FUNCTION")
+    assert "return Linear(...)" in report
+    assert "def loss_fn(model, batch):" in report

@@ -17,6 +17,7 @@ _PROSE = (
     "Affected",
     "Cause",
     "Rows",
+    "Batch",
     "Sample",
     "Samples",
     "Tested",
@@ -62,7 +63,7 @@ def as_text(headline: str, lines: Iterable[Line]) -> str:
     for label, text in lines:
         label, text = printable(label), printable(text)
         if label == FACTORY:
-            output.append(f"  {text}")
+            output.append(f"  {text}".rstrip())
             continue
         if label == COMMAND:
             output += ["", "  To replay it (add --pdb to stop at the culprit):", f"  {text}"]

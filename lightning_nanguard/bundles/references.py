@@ -54,6 +54,20 @@ def factory_to_complete(bundle: dict[str, Any], model: nn.Module | None) -> tupl
     )
 
 
+def functions_to_complete(command: str, model: nn.Module | None, is_model_input: bool) -> tuple[str, ...]:
+    """Return the lines of a function for each placeholder in the command of a plain loop."""
+    lines = []
+    if "MODULE:FACTORY" in command:
+        built = "...  # the tensors" if model is None else f"{type(model).__name__}(...)  # built as in the run"
+        lines += ["def build():  # --model FILE.py:build", f"    return {built}"]
+    if "MODULE:FUNCTION" in command:
+        loss = (
+            "model(batch).sum()  # the bundle's batch is the model's input, without labels" if is_model_input else "..."
+        )
+        lines += ["def loss_fn(model, batch):  # --loss FILE.py:loss_fn", f"    return {loss}"]
+    return ("", "Complete this in a file of your own, and name it in the command below:", *lines) if lines else ()
+
+
 def global_name_of(model: object, loss_fn: Callable[..., Any]) -> str | None:
     """Return the name by which a loss function that takes only the batch finds its model."""
     names = getattr(_plain_function(loss_fn), "__globals__", {})

@@ -10,10 +10,16 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from lightning_nanguard.base import batches
+from lightning_nanguard.base.host import Extent
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.tensors import size_in_bytes
 from lightning_nanguard.bundles.format import pack, plain_attributes
-from lightning_nanguard.bundles.references import factory_to_complete, global_name_of, replay_command
+from lightning_nanguard.bundles.references import (
+    factory_to_complete,
+    functions_to_complete,
+    global_name_of,
+    replay_command,
+)
 from lightning_nanguard.diagnosis.findings import Patch
 from lightning_nanguard.incident import Incident, cause_of
 from lightning_nanguard.reporting.cases import SavedBundle
@@ -88,6 +94,8 @@ class BundleSaver:
         path = self.folder.save_bundle(contents, stem)
         factory = factory_to_complete(contents, model.user_module) if loss_fn is None else ()
         command = replay_command(path, model.user_module, loss_fn, needs_factory=bool(factory))
+        if loss_fn is not None:
+            factory = functions_to_complete(command, model.user_module, scene.suspect.extent is not Extent.WHOLE_STEP)
         return SavedBundle(
             path, command, factory, has_weights=contents["weights"] is not None, left_out=tuple(left_out[:9])
         )

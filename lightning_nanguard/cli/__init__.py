@@ -26,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack the characters of the user's names
     try:
         return arguments.run(arguments)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        return COULD_NOT_RUN
     except Exception as error:
         message = text.printable(" ".join(_describe(error).split()))
         if arguments.run is not _run and arguments.json:

@@ -176,6 +176,8 @@ class Rows:
     """One for each row."""
     are_in_drawn_order: bool = False
     """Whether the rows count the samples as the loader drew them, before its collate function ran."""
+    drawn: tuple[int | str, ...] = ()
+    """Where no search is possible, the index of every sample in the batch."""
 
     @property
     def indices(self) -> tuple[int, ...] | None:

@@ -38,6 +38,12 @@ class Birth:
         return operands[position] if 0 <= position < len(operands) else Operand()
 
     @property
+    def averages_no_label(self) -> bool:
+        """Whether it is a cross-entropy's mean over no target, also one that divides the sum by hand."""
+        is_by_hand = self.divisor == 0 and (self.operand(0).made_by or "").startswith("nll_loss")
+        return not self.in_backward and not self.overflowed and (self.op.startswith("nll_loss") or is_by_hand)
+
+    @property
     def divisor(self) -> float | None:
         """The divisor at the guilty element, if the op divides."""
         if self.forward("pow"):
@@ -179,6 +185,12 @@ HINTS = (
         "stable, or clamp the exponent.",
     ),
     Hint(
+        "nothing_to_average",
+        lambda b: b.averages_no_label or (not b.in_backward and not b.overflowed and b.operand(0).count == 0),
+        "The mean is over nothing: the selection is empty or every target is ignored. Take the sum, and divide it by "
+        "the count clamped to at least 1.",
+    ),
+    Hint(
         "division_by_zero",
         lambda b: b.divisor == 0,
         "The divisor is 0. Use clamp(min=eps) on it, with an eps that its dtype can hold, or leave such rows out.",
@@ -203,12 +215,6 @@ HINTS = (
         "spread_of_one",
         lambda b: b.forward(*_SPREADS) and not b.overflowed,
         "The unbiased spread of fewer than two values is 0/0. Pass correction=0, or keep such short inputs out.",
-    ),
-    Hint(
-        "nothing_to_average",
-        lambda b: not b.in_backward and not b.overflowed and (b.op.startswith("nll_loss") or b.operand(0).count == 0),
-        "The mean is over nothing: the selection is empty or every target is ignored. Take the sum, and divide it by "
-        "the count clamped to at least 1.",
     ),
     Hint(
         "ctc_too_short",
@@ -241,6 +247,7 @@ HINTS = (
     ),
 )
 FALLBACK = "No known cause fits. Compare the operands above with the domain of this op, and keep them inside it."
+IN_LIBRARY = " The op lies in a library, so look first at the data and the settings that you give it."
 HIDDEN = (
     " Dropping the value later, as torch.where does, is not enough, since the backward pass still multiplies it by 0."
 )
@@ -308,6 +315,6 @@ def hint_for(origin: Origin, loss_is_finite: bool, insight: Insight) -> str:
     elif cause is not None and cause.kind == "data" and cause.symptom in DATA_HINTS and name not in _KEPT:
         text = DATA_HINTS[cause.symptom]
     elif library is not None and not library.file.startswith(TORCH_FOLDER):
-        is_labels = name != "nothing_to_average" or birth.op.startswith("nll_loss")
-        text = LIBRARY_HINTS.get(name, text) if is_labels else text
+        has_own_hint = name in LIBRARY_HINTS and (name != "nothing_to_average" or birth.averages_no_label)
+        text = LIBRARY_HINTS[name] if has_own_hint else text + IN_LIBRARY
     return text + HIDDEN if loss_is_finite and not birth.in_backward else text

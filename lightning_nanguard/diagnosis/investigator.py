@@ -30,7 +30,7 @@ from lightning_nanguard.diagnosis.findings import (
 )
 from lightning_nanguard.diagnosis.insights import with_insight
 from lightning_nanguard.diagnosis.offenders import Offenders, Searches
-from lightning_nanguard.diagnosis.rows.finder import RowFinder
+from lightning_nanguard.diagnosis.rows.finder import RowFinder, plain_index
 from lightning_nanguard.rerun.scene import Scene
 
 ALWAYS_REPLAYED = 3
@@ -82,7 +82,10 @@ class Investigator:
         is_news = replayed.finding is None or (
             live.finding.origin.root.source == "op" and live.finding.key != replayed.finding.key
         )
-        rows = replayed.rows if isinstance(replayed.finding, InputFinding) else Rows(RowBasis.OUTSIDE_CALL)
+        draw = scene.suspect.draw
+        drawn = () if draw is None or draw.indices is None else tuple(map(plain_index, draw.indices))
+        rows = Rows(RowBasis.OUTSIDE_CALL, drawn=scene.ranks.gather(drawn)[live.rank])
+        rows = replayed.rows if isinstance(replayed.finding, InputFinding) else rows
         return replace(live, rows=rows, reproduced=None, is_from_live_trace=True) if is_news else replayed
 
     def _from_record(self, scene: Scene, failure: Failure, reproduced: Attempt | None) -> Diagnosis:
@@ -132,7 +135,13 @@ class Investigator:
             result = reproduce(scene)
             diagnosis = self._replay(scene, result, with_rows=False)
         known = diagnosis.finding and self._insights.get(diagnosis.finding.key)
-        return replace(diagnosis, insight=known) if known else diagnosis
+        if not known or known is diagnosis.insight:
+            return diagnosis
+        # The first report's cause and patch were found with other weights and another batch.
+        return (
+            self._safely(partial(with_insight, diagnosis, scene, known.is_diverging or self.is_diverging()))
+            or diagnosis
+        )
 
     def name_input(self, scene: Scene, found: BadInput) -> Diagnosis:
         """Blame a non-finite input without a replay."""

@@ -113,7 +113,8 @@ def _notes(case: Case, options: Options | None, ranks: int) -> Iterator[text.Lin
         yield "Unknown", wording.why_unknown(case.diagnosis)
     if ranks > 1 and case.diagnosis.finding is None and case.failure is not None and case.failure.ranks:
         yield "Ranks", f"noticed on {text.some_of(case.failure.ranks, 16)}"
-    if case.trend is not None:
+    # A divergence of a few steps is too short to count as growth, but it was not sudden either.
+    if case.trend is not None and (case.cut is None or case.trend.growing_layer is not None):
         yield "Run-up", wording.trend(case.trend)
     if case.remedy is not None:
         yield from repairs.remedy_lines(case.remedy)

@@ -32,6 +32,7 @@ _NOT_COMPUTED = {
     "kernel": "written by a kernel outside torch's own ops",
 }
 _SHOWN_SAMPLES = 5
+_SHOWN_BATCH = 256
 _EVENTS = {
     "underflow": ", where it underflowed",
     "cancellation": ", where two nearly equal values cancelled",
@@ -48,7 +49,8 @@ _ROWS = {
     RowBasis.USUAL_INPUT: "unknown; good batches hold such values too",
     RowBasis.ONE_ROW: "the batch has only one",
     RowBasis.NO_LAYOUT: "unknown; the batch's shapes don't show which parts belong to which sample",
-    RowBasis.OUTSIDE_CALL: "unknown; they are searched for only in a step that fails within a single call of the model",
+    RowBasis.OUTSIDE_CALL: "unknown, since the guard can replay only a step that fails inside a single call of the "
+    "model. LoopGuard can replay all of it",
     RowBasis.NO_HEALTHY_ROWS: "unknown; there were no healthy rows to compare them with",
     RowBasis.NOT_REBUILT: "unknown; the batch did not fail alike when it was built again from the dataset",
     RowBasis.PROBE_RAISED: "unknown; the step raised an error when some rows were replaced",
@@ -162,6 +164,8 @@ def _rows(rows: Rows) -> Iterator[Evidence]:
         batch = "the samples drawn for this batch" if rows.are_in_drawn_order else "this batch"
         named_rows = f"row {numbers}" if len(rows.rows or ()) == 1 else f"rows {numbers}"
         yield "Rows", _ROWS[rows.basis].format(rows=named_rows, batch=batch)
+    if rows.drawn:
+        yield "Batch", f"its rows are, in order, the dataset's samples {some_of(rows.drawn, _SHOWN_BATCH)}"
     named = [] if rows.basis is RowBasis.BY_DRAW else [name for name in map(_sample, rows.samples) if name]
     for number, name in enumerate(named[:_SHOWN_SAMPLES]):
         yield "" if number else "Sample" if len(named) == 1 else "Samples", name

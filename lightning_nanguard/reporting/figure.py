@@ -1,6 +1,7 @@
 """The picture of a run-up: the loss, the total norm, the learning rate and each block's gradients before a failure."""
 
 import math
+import textwrap
 from importlib.util import find_spec
 from typing import Any
 
@@ -32,7 +33,8 @@ def draw(incident: Incident, run_up: RunUp) -> Any:
         for axes, (name, values) in zip(lines, curves.items(), strict=True):
             _draw_curve(axes, name, values)
         culprit = incident.summary if incident.culprit is None else title(incident.culprit)
-        figure.suptitle(f"Step {incident.global_step}: {_clip(text.printable(culprit), 90)}", fontweight="bold")
+        heading = f"Step {incident.global_step}: {_clip(text.printable(culprit), 200)}"
+        figure.suptitle(textwrap.fill(heading, 75), fontweight="bold")
         image = _draw_blocks(heat, run_up, blocks, guilty_block(blocks, incident))
         bar = figure.colorbar(image, ax=heat, ticks=[-2, 0, 2], aspect=8 * height, pad=0.01)
         bar.ax.set_yticklabels(["1/100", "as before", "100 times"])
@@ -63,9 +65,21 @@ def guilty_block(blocks: dict[str, list[str]], incident: Incident) -> str | None
     """Return the one block that holds the culprit's module. A module without weights may lie in none."""
     module = (incident.culprit and incident.culprit.module) or ""
     inside = [label for label, layers in blocks.items() if any(f"{name}.".startswith(f"{module}.") for name in layers)]
-    around = [label for label in blocks if module.startswith(f"{label}.")]
-    found = inside or around
+    found = inside or [label for label, layers in blocks.items() if _lies_in_block(module, label, layers)]
     return found[0] if module and len(found) == 1 else None
+
+
+def _lies_in_block(module: str, label: str, layers: list[str]) -> bool:
+    depth = label.count(".") + 1
+    return any(module.split(".")[:depth] == name.split(".")[:depth] for name in layers)
+
+
+def short_labels(labels: list[str]) -> list[str]:
+    """Leave out the start that all the labels share, but for its last word."""
+    words = [label.split(".") for label in labels]
+    while min(map(len, words)) > 2 and all(own[:2] == words[0][:2] for own in words):
+        words = [own[1:] for own in words]
+    return [_clip(text.printable(".".join(own)), 40) for own in words]
 
 
 def _draw_curve(axes: Any, name: str, values: list[float]) -> None:
@@ -73,6 +87,7 @@ def _draw_curve(axes: Any, name: str, values: list[float]) -> None:
     axes.plot([value if math.isfinite(value) else math.nan for value in values], marker=".", color="#333333")
     if finite and min(finite) > 0 and max(finite) > 100 * min(finite):
         axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")  # the default writes TeX, which is off so that names stay text
     axes.set_ylabel(name, rotation=0, ha="right", va="center")
     axes.axvline(len(values) - 1, color=_RED)
 
@@ -93,7 +108,7 @@ def _draw_blocks(axes: Any, run_up: RunUp, blocks: dict[str, list[str]], guilty:
     columns = list(range(last, -1, -max(1, round(len(run_up.steps) / 8))))
     axes.set_xticks(columns, [str(run_up.steps[column]) for column in columns])
     axes.set_xlabel("step (each block's gradient norm against its own past; grey is NaN or Inf)")
-    axes.set_yticks(range(len(blocks)), [_clip(text.printable(label), 40) for label in blocks])
+    axes.set_yticks(range(len(blocks)), short_labels(list(blocks)))
     if guilty is not None:
         row = list(blocks).index(guilty)
         axes.get_yticklabels()[row].set(color=_RED, fontweight="bold")

@@ -115,17 +115,23 @@ def _part_name(number: int, journal: str) -> str:
     return journal.replace(".", f".{number}.") if number else journal
 
 
-def _part_number(path: str, journal: str = JOURNAL) -> int | None:
+def _part_number(path: str, journal: str) -> int | None:
     match = re.fullmatch(journal.replace(".", r"(?:\.(\d+))?\."), posixpath.basename(path))
     return match and int(match[1] or 0)
 
 
+def _place_of(path: str) -> tuple[int, int] | None:
+    """Return where a file comes among a run's journals: training before evaluation, and then by part."""
+    numbers = enumerate(_part_number(path, journal) for journal in (JOURNAL, EVALUATION_JOURNAL))
+    return next(((journal, number) for journal, number in numbers if number is not None), None)
+
+
 def find_journals(url: str) -> dict[str, Iterator[Incident | str]]:
-    """Return a reader for each run's journal below a folder or URL, by the run's folder. See :func:`read_journal`."""
+    """Return a reader for each run's journals below a folder or URL, by the run's folder. See :func:`read_journal`."""
     filesystem, root = Folder(url)._location
     if not filesystem.exists(root):
         raise FileNotFoundError(f"There is nothing at {url}.")
-    found = [path for path in filesystem.find(root) if path == root or _part_number(path) is not None]
+    found = [path for path in filesystem.find(root) if path == root or _place_of(path) is not None]
     if not found:
         raise FileNotFoundError(f"There is no {JOURNAL} in {url}.")
 
@@ -134,7 +140,7 @@ def find_journals(url: str) -> dict[str, Iterator[Incident | str]]:
             with filesystem.open(path, "rb") as file:
                 yield from (f"{path}: {item}" if isinstance(item, str) else item for item in read_journal(file))
 
-    found.sort(key=lambda path: (posixpath.dirname(path), _part_number(path) or 0))
+    found.sort(key=lambda path: (posixpath.dirname(path), _place_of(path) or (0, 0)))
     return {folder: read(list(paths)) for folder, paths in groupby(found, posixpath.dirname)}
 
 

@@ -201,7 +201,10 @@ class Reporter:
             lines += textwrap.wrap(
                 brief.offenders(ledger.samples, 50), WIDTH, initial_indent="  ", subsequent_indent="    "
             )
-        if ledger.dropped_steps > max(2, HIGH_SHARE * ledger.steps):
+        if (
+            ledger.dropped_steps > max(2, HIGH_SHARE * ledger.steps)
+            and ledger.bad_steps > ledger.repaired_steps + ledger.cuts
+        ):
             lines.append(f"  That is a high share, {ledger.dropped_steps / ledger.steps:.0%}. {_ADVICE}")
         console.say("\n".join([*lines, f"  The reports are in {self.folder.url}"]))
         steps = ledger.steps - self._steps_before

@@ -21,7 +21,8 @@ class Group:
 
     def __str__(self) -> str:
         unsure = f" ({self.not_replayed} only looked alike, and were not replayed)" if self.not_replayed else ""
-        return f"{self.count:>5} x {brief.cause(self.first)}{unsure}"
+        stage = "" if self.first.stage == "train" else f" (in {self.first.stage})"
+        return f"{self.count:>5} x {brief.cause(self.first)}{stage}{unsure}"
 
 
 class Tally:
@@ -34,11 +35,11 @@ class Tally:
 
     def add(self, incident: Incident) -> Group:
         was_examined = incident.culprit is not None or incident.reproduced is not None
-        group = None if was_examined else self._latest.get(incident.check)
+        group = None if was_examined or incident.stage != "train" else self._latest.get(incident.check)
         if group is not None:
             group.not_replayed += 1
         else:
-            group = self._groups.setdefault(cause_of(incident), Group(incident))
+            group = self._groups.setdefault((incident.stage, *cause_of(incident)), Group(incident))
         if incident.reproduced is not None:
             self._latest[incident.check] = group
         group.count += 1

@@ -194,6 +194,15 @@ def test_give_up_and_summary_carry_the_known_culprit(caplog):
     assert "   21 x SqrtBackward0" in caplog.text
 
 
+def test_give_up_has_the_cause_of_its_own_step():
+    weight = torch.ones(1, requires_grad=True)
+    guard = LoopGuard({"weight": weight}, torch.optim.SGD([weight]), max_consecutive_skips=2)
+    with pytest.raises(NonFiniteError, match="weight, which reaches 900"):
+        for size in (100, 900):
+            weight.data.fill_(size)
+            guard.backward(lambda x: (weight * x).exp().sum(), torch.ones(1))
+
+
 def test_one_line_is_one_culprit_in_any_layer_and_after_a_resume():
     class Twice(Net):
         def __init__(self):

@@ -3,7 +3,7 @@
 import pytest
 
 from lightning_nanguard import Culprit, Incident
-from lightning_nanguard.reporting.figure import blocks_of, guilty_block
+from lightning_nanguard.reporting.figure import blocks_of, guilty_block, short_labels
 
 LORA = [f"model.layers.{i}.attention.{part}.lora_{half}" for i in range(30) for part in "qv" for half in "AB"]
 
@@ -12,12 +12,14 @@ def test_deep_model_is_grouped_by_block():
     blocks = blocks_of(LORA)
     assert list(blocks)[:2] == ["model.layers.0 to 1", "model.layers.2 to 3"]
     assert [layer for layers in blocks.values() for layer in layers] == LORA
+    assert short_labels(list(blocks))[:2] == ["layers.0 to 1", "layers.2 to 3"]
 
 
 @pytest.mark.parametrize(
     ("layers", "module", "expected"),
     [
         (LORA, "model.layers.3.attention", "model.layers.2 to 3"),
+        (LORA, "model.layers.17.mlp", "model.layers.16 to 17"),
         (LORA, "model.norm", None),
         (LORA, "", None),
         (["layers.0", "layers.2"], "layers.1", None),

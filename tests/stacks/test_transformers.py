@@ -94,6 +94,16 @@ def test_bad_sample_costs_its_window_and_is_named_also_after_a_resume(kind):
         assert [incident.culprit.samples for incident in guard.incidents] == [(BAD_SAMPLE,)]
 
 
+@pytest.mark.parametrize("bad", [[0], [2, 3, 4, 5, 6]], ids=["first step", "five in a row"])
+def test_samples_without_labels_are_named_with_advice_for_the_user(bad):
+    data = make_data(12)
+    for index in bad:
+        data[index]["labels"] = [-100] * 8
+    train("Trainer", data, guard := TransformersGuard(), per_device_train_batch_size=1, gradient_accumulation_steps=1)
+    assert [(i.outcome, i.culprit.samples) for i in guard.incidents] == [("skipped", (index,)) for index in bad]
+    assert "Every label of this batch is ignored (-100)" in guard.incidents[0].culprit.hint
+
+
 def rank_drops_the_window(rank, kind):
     run = partial(train, kind, ddp_backend="gloo", ddp_find_unused_parameters=False)
     clean, data = make_data(64, without=range(8, 16)), make_data(64, bad=[BAD_SAMPLE])

@@ -162,6 +162,19 @@ def test_fault_in_the_loss_is_said_to_lie_outside_and_traced_when_it_comes_again
     assert (second.culprit.op, second.culprit.file, second.bundle) == ("log", __file__, None)
 
 
+def test_fault_in_the_loss_lists_the_samples_of_its_batch():
+    model, targets = nn.Linear(2, 1), torch.ones(8, 1)
+    targets[5] = -1
+    optimizer = torch.optim.SGD(model.parameters())
+    with watch(model, optimizer, trace=True) as guard:
+        for x, y in DataLoader(list(zip(torch.randn(8, 2), targets, strict=True)), 2, sampler=[7, 1, 5, 2]):
+            optimizer.zero_grad()
+            (model(x) * y.log()).sum().backward()
+            optimizer.step()
+    assert guard.incidents[0].culprit.samples is None
+    assert "the dataset's samples 5, 2" in str(guard.incidents[0])
+
+
 def test_harmless_nan_in_the_output_is_not_blamed():
     class Padded(nn.Linear):
         def forward(self, x):

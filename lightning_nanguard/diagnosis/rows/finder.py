@@ -150,7 +150,9 @@ class RowFinder:
             sample = Sample(position=position, labels=self._labels(row, position) if number < _LABELLED_ROWS else ())
             if draw is not None and position is not None and draw.indices is not None:
                 index = draw.indices[position]
-                sample = sample._replace(key=_plain(index), key_under_subsets=_plain(draw.index_under_subsets(index)))
+                sample = sample._replace(
+                    key=plain_index(index), key_under_subsets=plain_index(draw.index_under_subsets(index))
+                )
             elif draw is not None and position is not None and draw.loader.num_workers <= 1:
                 sample = sample._replace(place_in_stream=draw.number * (draw.loader.batch_size or 0) + position)
             samples.append(sample)
@@ -176,7 +178,7 @@ def _labels_in(values: dict[str, Any]) -> tuple[tuple[str, str], ...]:
     for path, value in values.items():
         if isinstance(value, str):
             labels.append((path, str(value)))
-        elif _ID.search(path) and _length_of(value) is None and isinstance(number := _plain(value), int):
+        elif _ID.search(path) and _length_of(value) is None and isinstance(number := plain_index(value), int):
             labels.append((path, str(number)))
     return tuple(labels[:3])
 
@@ -185,7 +187,7 @@ def _length_of(leaf: Any) -> int | None:
     return len(leaf) if isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0 else None
 
 
-def _plain(index: Any) -> int | str:
+def plain_index(index: Any) -> int | str:
     """Return an index as an integer, whatever type the sampler gave it, and any other key as text."""
     try:
         return operator.index(index)

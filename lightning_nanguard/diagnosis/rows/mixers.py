@@ -1,6 +1,6 @@
 """The two ways to make a probe: a batch that keeps some rows of the bad one, with healthy rows for the rest."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Sized
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +12,8 @@ from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.diagnosis.rows.layout import Layout
 from lightning_nanguard.diagnosis.rows.samples import Samples
 
+_STRANGERS = 3
+
 
 class Filler(NamedTuple):
     """A source of rows that take the place of those under test."""
@@ -19,7 +21,7 @@ class Filler(NamedTuple):
     keeping: Callable[[Collection[int]], Any]
     """Returns the batch with only these of its own rows."""
     is_healthy: bool
-    """Whether the rows come from a good batch, and not from elsewhere in the bad one."""
+    """Whether the rows come from a good batch, and not from elsewhere in the bad one or the dataset."""
 
 
 class Mixer(Protocol):
@@ -94,6 +96,12 @@ class SampleMixer:
                 self.samples.items[row if row in donors else donors[row % len(donors)]] for row in range(self.size)
             ]
             yield Filler(partial(self._mix, items), is_healthy=False)
+        # Before any good batch, one whose every row is bad has only the rest of the dataset to compare with.
+        dataset, own = self.samples.draw.loader.dataset, self.samples.indices
+        if isinstance(dataset, Sized) and all(isinstance(index, int) for index in own):
+            spread = range(0, len(dataset), max(1, len(dataset) // _STRANGERS))
+            for index in islice((index for index in spread if index not in own), _STRANGERS):
+                yield Filler(partial(self._mix, self.samples.fetch([index])), is_healthy=False)
 
     def replaces_everything(self) -> bool:
         return True

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanguard._compat.patching import patched
-from lightning_nanguard._compat.transformers import trainer_preserved
+from lightning_nanguard._compat.transformers import count_items, trainer_preserved
 from lightning_nanguard.base.host import Backward, loss_from_model, unknown_loss
 from lightning_nanguard.base.precision import Precision
 
@@ -35,7 +35,9 @@ class TrainerStep:
             trainer_preserved(self.trainer),
             patched(self.trainer.accelerator, backward=lambda loss, **_: backward(loss), **alone),
         ):
-            self.training_step(self.model, batch, self.items)
+            # A window without labels has a count of 0, by which the rows of any other batch would fail too.
+            has_no_items = self.items is not None and not torch.as_tensor(self.items).any()
+            self.training_step(self.model, batch, count_items(self.trainer, [batch]) if has_no_items else self.items)
 
     def settings(self) -> dict[str, Any]:
         precision = Precision.current(torch.device("cpu"))

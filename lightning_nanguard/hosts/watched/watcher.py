@@ -284,7 +284,9 @@ class Watcher:
         is_harmless = not is_compiled(driver.host.model.modules) and not driver.host.model.is_sharded
         if is_wanted and is_harmless and self._steps_to_trace <= 0 and self._traces < MAX_TRACES:
             self._traces, self._steps_to_trace = self._traces + 1, STEPS_PER_TRACE
-            driver.reporter.announce("trace", f"traces the next {STEPS_PER_TRACE} steps, in case it happens again.")
+            driver.reporter.announce(
+                "trace", f"traces the next steps until it happens again, {STEPS_PER_TRACE} at most."
+            )
 
     def _trace_failed(self, error: Exception) -> None:
         if self.driver is not None:
