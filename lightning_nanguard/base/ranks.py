@@ -1,5 +1,7 @@
 """How the processes of a run agree. With one process, nothing here communicates."""
 
+import atexit
+import time
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -25,6 +27,8 @@ class Ranks:
         """Return the ranks of a process group, or a single one if there is no group."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls()
+        atexit.unregister(_let_collectives_end)
+        atexit.register(_let_collectives_end)
         return cls(dist.get_rank(group), dist.get_world_size(group), _device_for(group, device), group)
 
     def sum(self, values: list[float]) -> list[float]:
@@ -57,6 +61,15 @@ class Ranks:
     def union(self, values: Iterable[T]) -> set[T]:
         """Return the values of all ranks together."""
         return set[T]().union(*self.gather(list(values)))
+
+
+def _let_collectives_end() -> None:
+    """Pause before the process exits, so that the backend's threads can free the tensors of our last collective.
+
+    Gloo frees them on a thread of its own, after the call has returned, and needs the GIL for that. If Python has
+    begun to shut down by then, the process aborts. Torch has no call that waits for this.
+    """
+    time.sleep(0.2)
 
 
 def _device_for(group: Any, device: torch.device) -> torch.device:
