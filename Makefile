@@ -35,12 +35,10 @@ bench: $(VENV)/.nanguard-with-test
 	$(STEADY) "$(BIN)/python" -m benchmarks $(ONLY)
 
 # For a machine with no network. It installs nothing, and needs Lightning, transformers, accelerate and pytest with
-# its timeout and xdist plug-ins. The timing runs even if a test has failed.
+# its timeout and xdist plug-ins. Without make: python -m benchmarks.gpu
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu:
-	"$(GPU_PYTHON)" -m pytest tests/device/test_cuda.py tests/test_promises.py tests/test_cases.py -k cuda \
-		--numprocesses auto --maxprocesses 8; tests=$$?; \
-	$(STEADY) "$(GPU_PYTHON)" -m benchmarks.gpu && exit $$tests
+	"$(GPU_PYTHON)" -m benchmarks.gpu $(ONLY)
 
 soak: $(VENV)/.nanguard-with-test
 	"$(BIN)/python" -m benchmarks.soak

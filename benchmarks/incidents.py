@@ -80,7 +80,12 @@ def bundles() -> Iterator[Row]:
         os.remove("plain.pt")
 
     saver, savepoint = guard._engine._responder.bundles, guard._engine._update.savepoint
-    times = paired(9, lambda: os.remove(saver.write(incident, scene, savepoint).path), plain)
+
+    def bundle() -> None:
+        packed = saver.pack(incident, scene, savepoint, saver.plan(scene))
+        os.remove(saver.write(packed, incident, scene).path)
+
+    times = paired(9, bundle, plain)
     yield ratio("Saving a bundle of GPT-2", *times, "`torch.save`", 2)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import lightning as L
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from benchmarks import models
 from benchmarks.timing import DEVICE, Row, cost, differences, duration, now, ratio, seconds
@@ -104,7 +105,8 @@ def side_by_side(module: Module, batch: Any, others: Sequence[str], rounds: int,
 
     turns = schedule()
     module.after_batch = lambda: next(turns, None)
-    fit(module, itertools.repeat(batch), guard, **options)
+    twin = tree_map(torch.clone, batch)  # the guard takes a large tensor that comes twice in a row for a constant
+    fit(module, itertools.cycle([batch, twin]), guard, **options)
     return times
 
 

@@ -79,10 +79,12 @@ def ratio(work: str, times: Sequence[float], baseline: Sequence[float], of: str,
 
 
 def cost(work: str, added: Sequence[float], plain: Sequence[float], share: float | None = None) -> Row:
-    """Return the row of a time that is added to a step. An interval that reaches below 0 counts as a miss."""
+    """Return the row of a time that is added to a step. It may be too small to tell from 0, but can't lie below."""
     (value, low, high), step = interval(float, added), statistics.median(plain)
     measured = f"{duration(value)} ({low * 1e3:.3g} to {high * 1e3:.3g}), {value / step:.1%} of a {duration(step)} step"
-    holds = low >= 0 and (share is None or value <= share * step)
+    if low <= 0 <= high:
+        measured = f"too small to measure ({low * 1e3:.3g} to {high * 1e3:.3g} ms) in a {duration(step)} step"
+    holds = high >= 0 and (share is None or value <= share * step)
     return Row(work, measured, "" if share is None else f"at most {share:.0%}", holds, is_step_cost=True)
 
 

@@ -103,7 +103,7 @@ def replay_loaded(
     is_built_from_class: bool = False,
 ) -> Incident | None:
     """Replay a bundle that has been read already."""
-    index = ModelIndex(model)
+    index = bundles.index_for(contents, model)
     contents = contents if precision is None else in_precision(contents, precision)
     with _step_of(contents, index, loss_fn) as step:
         owners = (type(index.user_module), step.function)

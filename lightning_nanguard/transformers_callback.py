@@ -88,14 +88,11 @@ class TransformersGuard(TrainerCallback):
         ledger, options = self._ledger, self._options
         host = TransformersHost(trainer, self._resume(trainer.state))
         folder = Folder(options.dirpath or os.path.join(trainer.args.output_dir, "nanguard"))
-        reporter = Reporter(ledger, folder, sinks_of(trainer), lambda: host.global_step, host.ranks.rank)
-        engine = Engine(options, host, ledger, reporter, self.on_incident)
-        has_returned = False
-        try:
+        with ExitStack() as patches:
+            reporter = Reporter(ledger, folder, sinks_of(trainer, patches), lambda: host.global_step, host.ranks.rank)
+            engine = Engine(options, host, ledger, reporter, self.on_incident)
+            patches.push(lambda error, *_: reporter.summary(has_returned=error is None))
             TransformersDriver(host, engine, ledger, options.keeps_empty_batches).run(run_epoch, **arguments)
-            has_returned = True
-        finally:
-            reporter.summary(has_returned)
 
     def _resume(self, state: Any) -> int:
         """Load the guard's part of a checkpoint, if there is one. Return the number of windows drawn so far."""

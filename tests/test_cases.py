@@ -10,13 +10,21 @@ from lightning_nanguard import NaNGuard
 from tests.support.cases import load_case, train
 
 CASES = sorted((Path(__file__).parent / "cases").glob("*.py"))
-CPU_ONLY = ("gumbel_softmax_masked", "fp16_attention_overflow", "healthy_grad_scaler_warmup")  # by seed or autocast
+ASSERTS_ON_DEVICE = "the NaN reaches a kernel that asserts on it, which ends the process on a GPU"
+CPU_ONLY = {
+    "cold_sampling_overflows": ASSERTS_ON_DEVICE,
+    "miner_anchor_without_negatives": ASSERTS_ON_DEVICE,
+    "segment_softmax_masked_edge": ASSERTS_ON_DEVICE,
+}
+NOT_SIMULATED = {"sparse_embedding_nan_grad": "the simulated device has no sparse tensors"}
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case_is_protected_and_diagnosed(path, accelerator):
-    if accelerator == "mps" or (accelerator != "cpu" and path.stem in CPU_ONLY):
-        pytest.skip("the case's truth holds on another device")
+    if accelerator == "mps":
+        pytest.skip("the cases' truths have not been checked on MPS")
+    if reason := {"cuda": CPU_ONLY, "sim": CPU_ONLY | NOT_SIMULATED}.get(accelerator, {}).get(path.stem):
+        pytest.skip(reason)
     if path.stem == "fp16_batch_cast_overflow" and torch.__version__ < "2.6":
         pytest.skip("this torch has no float16 mse_loss on the CPU")
     if path.stem == "bf16_clamp_rounds_to_one" and torch.__version__ >= "2.14":

@@ -32,10 +32,15 @@ def test_incidents(version):
     assert holds_all_of(list(map(json.loads, lines)), [incident.to_dict() for incident in incidents])
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_bundle(version):
     incident = replay(DATA / f"v{version}.bundle", Net())
     assert (incident.batch_idx, incident.culprit.op, incident.culprit.rows) == (1, "SqrtBackward0", (3,))
+
+
+def test_bundle_of_release_0_2_0_whose_names_have_the_prefix_of_data_parallel():
+    model = torch.nn.DataParallel(torch.nn.Linear(4, 1))
+    assert replay(DATA / "data-parallel-0.2.0.bundle", model, lambda x: model(x.sqrt()).mean()).culprit.op == "sqrt"
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -64,6 +69,20 @@ def test_pickled_guard_of_release_0_1_0():
     assert len(guard.state_dict()["spikes"][0]["the loss"]) == 7
     fit(Net(), make_batches(3, [1]), guard)
     assert [incident.outcome for incident in guard.incidents] == ["skipped", "rolled_back", "skipped"]
+
+
+def test_checkpoint_of_release_0_2_0():
+    guard = NaNGuard(repair=True)
+    trainer = fit(Net(), make_batches(2, [0]), guard, ckpt_path=DATA / "checkpoint-0.2.0.ckpt", max_epochs=2)
+    assert [incident.outcome for incident in guard.incidents] == ["repaired", "rolled_back", "repaired"]
+    assert (trainer.global_step, guard.state_dict()["lr_factor"], guard.state_dict()["rows_left_out"]) == (8, 0.5, 2)
+
+
+def test_pickled_guard_of_release_0_2_0():
+    guard = pickle.loads((DATA / "guard-0.2.0.pickle").read_bytes())
+    assert (guard._options.patience, guard.incidents[0].culprit.rows) == (7, (3,))
+    fit(Net(), make_batches(3, [1]), guard)
+    assert [incident.outcome for incident in guard.incidents] == ["repaired", "rolled_back", "repaired"]
 
 
 def test_pickle_names_no_class_but_the_guards_own():

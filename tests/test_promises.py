@@ -17,8 +17,8 @@ def setup(request, accelerator):
 
 
 @pytest.fixture(params=HOSTS)
-def host(request):
-    return make_harness(request.param)
+def host(request, accelerator):
+    return make_harness(request.param, accelerator)
 
 
 def outcomes(run):

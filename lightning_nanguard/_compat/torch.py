@@ -4,7 +4,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -232,7 +232,8 @@ def release_pinned_memory() -> None:
     """Hand freed pinned memory back to the system. torch would keep it in a pool."""
     if torch.cuda.is_initialized():
         public = getattr(getattr(torch, "accelerator", None), "empty_host_cache", None)
-        (public or vars(torch._C).get("_host_emptyCache") or (lambda: None))()  # torch 2.4 has neither
+        with suppress(RuntimeError):  # the device has died, and the error that says so is the user's
+            (public or vars(torch._C).get("_host_emptyCache") or (lambda: None))()  # torch 2.4 has neither
 
 
 def clips_with_foreach(gradient: Tensor) -> bool:

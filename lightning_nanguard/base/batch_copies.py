@@ -1,5 +1,6 @@
 """Keeping a batch as it was before its step, which may edit it in place, within a limit on memory."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,12 +10,14 @@ from torch import Tensor
 
 from lightning_nanguard._compat.torch import version_of
 from lightning_nanguard.base import batches
-from lightning_nanguard.base.tensors import unexpanded
+from lightning_nanguard.base.devices import free_memory
+from lightning_nanguard.base.tensors import LARGE_BYTES, unexpanded
 
 COPIED_BYTES = 64 * 2**20
 """The part of a batch that is always copied. The rest is borrowed, unless the step is known to edit it."""
 MAX_BYTES = 2**30
-"""All the copies of batches together."""
+"""All the copies of batches together, unless the device has less to spare."""
+REVIEW_EVERY = 100
 
 
 class Loan(NamedTuple):
@@ -50,17 +53,30 @@ class BatchCopier:
     neither copied nor walked.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, devices: Collection[torch.device] = (), most: int = MAX_BYTES) -> None:
+        """All copies together may take ``most`` bytes, and half of what the steps leave free on the ``devices``."""
+        self.devices, self.most = devices, most
+        self.limit = most
+        """The bytes that the copies may take now."""
         self.edited_paths: set[str] = set()
         """The large tensors that the step edits in place, and that therefore need a copy."""
         self._sources: dict[int, Any] = {}
+        self._most_held = self._unreviewed = 0
+
+    def review_limit(self, held: int) -> None:
+        """Ask the devices again if the copies have grown to ``held`` bytes, and otherwise now and then."""
+        self._unreviewed -= 1
+        if held > self._most_held or self._unreviewed < 0:
+            self._most_held, self._unreviewed = held, REVIEW_EVERY
+            free = min(map(free_memory, self.devices), default=math.inf)
+            self.limit = int(min(self.most, max((free + held) / 2, LARGE_BYTES)))
 
     def copy(self, batch: Any) -> BatchCopy:
-        if _is_ordinary(batch) and (size := batch.nbytes) <= COPIED_BYTES:
+        if _is_ordinary(batch) and (size := batch.nbytes) <= COPIED_BYTES and size <= self.limit:
             batch = batch.clone()
             return BatchCopy(batch, {"batch": batch}, size)
         result = BatchCopy(None, {})
-        leaves = _LeafCopier(result, self.edited_paths, self._sources)
+        leaves = _LeafCopier(result, self.edited_paths, self._sources, self.limit)
         walk = batches.Walk(leaves.keep, skip=self._sources)
         result.batch, result.refused = walk.visit(batch), walk.refused
         self._sources = walk.large_parts | leaves.large
@@ -68,8 +84,8 @@ class BatchCopier:
 
 
 class _LeafCopier:
-    def __init__(self, result: BatchCopy, edited_paths: Collection[str], sources: Collection[int]) -> None:
-        self.result, self.edited_paths, self.sources = result, edited_paths, sources
+    def __init__(self, result: BatchCopy, edited_paths: Collection[str], sources: Collection[int], limit: int) -> None:
+        self.result, self.edited_paths, self.sources, self.limit = result, edited_paths, sources, limit
         self.copied_bytes = 0
         self.kept: dict[int, Any] = {}  # one tensor under two names stays one tensor
         self.large: dict[int, Any] = {}
@@ -78,7 +94,7 @@ class _LeafCopier:
         if id(leaf) in self.kept:
             return self.kept[id(leaf)]
         size, is_source = _size_of(leaf), id(leaf) in self.sources
-        if self.copied_bytes + size <= (MAX_BYTES if path in self.edited_paths else COPIED_BYTES):
+        if self.copied_bytes + size <= (self.limit if path in self.edited_paths else min(self.limit, COPIED_BYTES)):
             kept, is_source = _clone(leaf), False
             self.copied_bytes += size
         else:

@@ -1,6 +1,6 @@
 """A model's parts under the user's own names, indexed once so that no step has to walk it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from lightning_nanguard._compat.torch import (
 )
 from lightning_nanguard._compat.torchmetrics import Metric
 from lightning_nanguard.base.rng import generators_in, generators_of
-from lightning_nanguard.base.tensors import infinities_in
+from lightning_nanguard.base.tensors import can_be_nonfinite, infinities_in, is_large_block
 
 ModelLike = nn.Module | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
 
@@ -35,7 +35,13 @@ class BufferSlot(NamedTuple):
 class ModelIndex:
     """The modules, parameters and buffers of a model, which is a module, wrapped or not, or bare tensors."""
 
-    def __init__(self, model: ModelLike) -> None:
+    def __init__(
+        self, model: ModelLike, wrappers: tuple[type, ...] = (DistributedDataParallel, nn.DataParallel)
+    ) -> None:
+        """The ``wrappers`` add nothing to the names of what they hold."""
+        self._wrappers = wrappers
+        self.still_buffer_names: Collection[str] | None = None
+        """The large buffers that a run has not been seen to change. ``None`` while no run is watching them."""
         self.root = model if isinstance(model, nn.Module) else None
         self._bare = {} if isinstance(model, nn.Module) else _name_tensors(model)
         self.refresh()
@@ -64,10 +70,15 @@ class ModelIndex:
         self._owned_tables = list(zip(self.modules, self._tables, strict=True))
         by_device = {p.device: p for p in reversed(self.parameters.values()) if not p.is_meta}
         self._main_parameter = min(by_device.values(), key=lambda p: (p.is_cpu, str(p.device)), default=None)
+        self.threaded_wrappers = [module for module in self.modules if isinstance(module, nn.DataParallel)]
+        """These run the forward pass on threads of their own."""
         devices = set(by_device)
+        for wrapper in self.threaded_wrappers:
+            devices.update(torch.device(wrapper.src_device_obj.type, index) for index in wrapper.device_ids)
         # Offloaded weights stay on the CPU between steps.
         if self.device.type == "cpu" and torch.cuda.is_initialized():
             devices.add(torch.device("cuda", torch.cuda.current_device()))
+        self.devices = devices | {self.device}
         attributes = (
             value for m in self.custom_modules for key, value in vars(m).items() if key not in MODULE_BOOKKEEPING
         )
@@ -86,7 +97,7 @@ class ModelIndex:
         self.module_names[id(module)] = name
         self.modules.append(module)
         for key, child in module.named_children():
-            is_wrapped = key in WRAPPED_CHILDREN or isinstance(module, DistributedDataParallel)
+            is_wrapped = key in WRAPPED_CHILDREN or isinstance(module, self._wrappers)
             self._visit(child, name if is_wrapped else self.path(module, key))
 
     def reshard(self) -> None:
@@ -120,6 +131,13 @@ class ModelIndex:
 
     def buffers(self) -> dict[str, Tensor]:
         return {self.path(module, key): buffer for module, key, buffer in self.buffer_slots() if buffer is not None}
+
+    def still_buffers(self) -> dict[str, Tensor]:
+        """Return the large buffers that count as frozen. Until a run shows more, those are the integer ones."""
+        large = {name: buffer for name, buffer in self.buffers().items() if is_large_block(buffer)}
+        if self.still_buffer_names is None:
+            return {name: buffer for name, buffer in large.items() if not can_be_nonfinite(buffer)}
+        return {name: buffer for name, buffer in large.items() if name in self.still_buffer_names}
 
     def name_of(self, parameter: Tensor) -> str:
         return self.parameter_names.get(id(parameter)) or f"<a {list(parameter.shape)} tensor outside the model>"

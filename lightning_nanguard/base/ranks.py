@@ -2,7 +2,8 @@
 
 import atexit
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+_HEARTBEAT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Ranks:
     def sum(self, values: list[float]) -> list[float]:
         if self.size == 1:
             return values
-        total = torch.tensor(values, dtype=torch.float64, device=self.device)
+        # torch.tensor would wait for the device a second time.
+        total = torch.stack([torch.full((), value, dtype=torch.float64, device=self.device) for value in values])
         return self.sum_on_device(total).tolist()
 
     def sum_on_device(self, values: torch.Tensor) -> torch.Tensor:
@@ -58,6 +61,16 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def run_on(self, rank: int, work: Callable[[], T]) -> T | None:
+        """Have one rank do slow work, and return its result there. A collective that waited for it could time out."""
+        if self.size == 1:
+            return work()
+        with ThreadPoolExecutor(1) as pool:
+            running = [pool.submit(work)] if rank == self.rank else []
+            while self.any(bool(wait(running, _HEARTBEAT_SECONDS).not_done)):
+                pass
+        return running[0].result() if running else None
+
     def union(self, values: Iterable[T]) -> set[T]:
         """Return the values of all ranks together."""
         return set[T]().union(*self.gather(list(values)))
@@ -74,5 +87,6 @@ def _let_collectives_end() -> None:
 
 def _device_for(group: Any, device: torch.device) -> torch.device:
     """Return a device that a group can communicate on. An offloaded model lies on the CPU, which NCCL refuses."""
-    needs_gpu = device.type == "cpu" and dist.get_backend(group) in ("nccl", "cuda:nccl")
+    # The back end's name doesn't tell: it is "undefined" where the script has left the choice to torch.
+    needs_gpu = device.type == "cpu" and dist.get_backend_config(group) == "cuda:nccl"
     return torch.device("cuda", torch.cuda.current_device()) if needs_gpu else device

@@ -4,13 +4,14 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lightning_nanguard.base.devices import device_module
 
 _SMALL = 16
 QUIET_STEPS = 16
@@ -172,8 +173,7 @@ def _set_device_state(device: torch.device, state: Tensor) -> None:
         backend.default_generators[device.index or 0].graphsafe_get_state().set_state(state)
 
 
-@cache
 def _backend(device: torch.device) -> Any:
     """Return the module of this one device's generator. Reading every GPU would open a context on each."""
-    backend = None if device.type == "cpu" else getattr(torch, device.type, None)
+    backend = device_module(device)
     return backend if hasattr(backend, "get_rng_state") else None

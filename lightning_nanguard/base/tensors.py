@@ -8,9 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_nanguard._compat.torch import foreach_copy, foreach_norm, is_symbolic_zero, local_shard, sparse_values
+from lightning_nanguard._compat.torch import (
+    foreach_copy,
+    foreach_norm,
+    inner_tensors,
+    is_symbolic_zero,
+    local_shard,
+    sparse_values,
+)
 
 Kind = Literal["NaN", "Inf", "-Inf"]
+LARGE_BYTES = 2**20
+"""A tensor above this size is not copied without need."""
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool})
 _SUPPORTED: dict[tuple[object, ...], bool] = {}
@@ -41,15 +50,21 @@ def _supports(use: Callable[[Tensor], None], tensor: Tensor) -> bool:
     local = local_shard(tensor)
     kind = (use, type(local), local.dtype, local.layout, local.is_nested, local.device)
     if kind not in _SUPPORTED:
-        try:
-            with torch.no_grad():
-                use(local.detach())
-            _SUPPORTED[kind] = True
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except Exception:
-            _SUPPORTED[kind] = False
+        # One element takes no memory to try, but not every kind of tensor can be sliced.
+        one_element = (slice(1),) * local.dim()
+        _SUPPORTED[kind] = _works(lambda: use(local.detach()[one_element])) or _works(lambda: use(local.detach()))
     return _SUPPORTED[kind]
+
+
+def _works(use: Callable[[], None]) -> bool:
+    try:
+        with torch.no_grad():
+            use()
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception:
+        return False
+    return True
 
 
 def _measure(tensor: Tensor) -> None:
@@ -83,11 +98,12 @@ def nonfinite_kind(tensor: Tensor) -> Kind | None:
     if not can_be_nonfinite(tensor):
         return None
     values = comparable(tensor.detach())
-    if values.numel() == 0 or abs(values.sum().item()) < torch.inf:  # a sum is far quicker than isfinite
+    total = values.sum().item()  # far quicker than isfinite
+    if math.isfinite(total):
         return None
-    low, high = (bound.item() for bound in values.aminmax())
-    if high != high or low != low:
+    if math.isnan(total) and values.isnan().any():  # on MPS, aminmax can overlook a NaN
         return "NaN"
+    low, high = (bound.item() for bound in values.aminmax())
     return "Inf" if high == torch.inf else "-Inf" if low == -torch.inf else None
 
 
@@ -108,13 +124,27 @@ def overwrite(target: Tensor, source: Tensor) -> None:
         target.data = source.to(target.device, copy=True)
     elif 0 not in target.stride() or target.is_contiguous():  # an expanded tensor can't be written to
         with torch.inference_mode(target.is_inference()):
-            target.data.copy_(source, non_blocking=True)
+            target.data.copy_(source)  # blocking, since the caller may go on to change or free the source
 
 
 def size_in_bytes(tensor: Tensor) -> int:
     shard = local_shard(tensor)
     is_sparse = "sparse" in str(shard.layout)
     return sparse_values(shard).nbytes if is_sparse else shard.numel() * shard.element_size()
+
+
+def is_plain_block(tensor: Tensor) -> bool:
+    """Say whether this rank's part of a tensor is one contiguous piece of memory, whose bits can be read."""
+    if not holds_values(tensor) or tensor.is_quantized:
+        return False
+    values = local_shard(tensor)
+    is_dense = values.layout == torch.strided and not values.is_nested and not inner_tensors(values)
+    return is_dense and values.is_contiguous() and values.numel() > 0
+
+
+def is_large_block(tensor: Tensor) -> bool:
+    """Say whether a tensor is a plain block of more than ``LARGE_BYTES``, and not split among the ranks."""
+    return is_plain_block(tensor) and local_shard(tensor) is tensor and tensor.nbytes > LARGE_BYTES
 
 
 def describe(tensor: Tensor) -> str:
@@ -129,12 +159,15 @@ def kind_of(value: float) -> Kind:
 
 def nonfinite(values: Tensor) -> Tensor:
     """Return a mask of the NaN and Inf elements."""
-    return (values * 0).isnan()  # several times quicker than ~isfinite() on the CPU
+    if values.nbytes <= LARGE_BYTES:
+        return (values * 0).isnan()  # several times quicker than ~isfinite() on the CPU
+    # Both of those make a temporary float copy.
+    return values.isnan().logical_or_(values.isposinf()).logical_or_(values.isneginf())
 
 
 def first_index_of(flags: Tensor) -> tuple[int, ...]:
     """Return the index of the first true element."""
-    first = flags.reshape(-1).to(torch.uint8).argmax().cpu()
+    first = flags.reshape(-1).view(torch.uint8).argmax().cpu()
     return tuple(int(index) for index in torch.unravel_index(first, flags.shape)) if flags.dim() else ()
 
 

@@ -1,7 +1,9 @@
 """Labelled lines as plain text, Markdown and HTML. The user's names and source lines stay text in all three."""
 
 import html
+import os
 import re
+import shlex
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -56,6 +58,19 @@ def some_of(items: Sequence[object], most: int, separator: str = ", ") -> str:
     """List the first few items, and count the rest."""
     shown = separator.join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def shell_command(words: Iterable[str], is_windows: bool = os.name == "nt") -> str:
+    """Join words into a command for this system's shell, in which each of them stays one plain argument."""
+    return " ".join(map(_quote_for_cmd, words)) if is_windows else shlex.join(words)
+
+
+def _quote_for_cmd(word: str) -> str:
+    if re.fullmatch(r"[\w@:./\\-]+", word):
+        return word
+    # cmd.exe knows only double quotes, and expands %NAME% even inside them. A backslash before one would escape it.
+    parts = (re.sub(r'(\\*)("|$)', r"\1\1\2\2", part) for part in word.split("%"))
+    return "^%".join(f'"{part}"' for part in parts)
 
 
 def as_text(headline: str, lines: Iterable[Line]) -> str:

@@ -11,12 +11,13 @@ from typing import Any
 import fsspec
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nanguard._compat.frameworks import hyperparameters_of, loaded_versions
 from lightning_nanguard._compat.torch import buffers_of
 from lightning_nanguard.base.batch_copies import BatchCopy
 from lightning_nanguard.base.host import Position, Step
-from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.model import ModelIndex, ModelLike
 from lightning_nanguard.base.precision import dtype_name
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.base.version import __version__
@@ -30,7 +31,8 @@ from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.state.frozen import fingerprints
 
 FORMAT = "lightning-nanguard bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+"""Version 3 may have fingerprints in the place of buffers, and its names lack the prefix of ``nn.DataParallel``."""
 _KEYS = {"incident", "libraries", "device", "step", "window", "ends_window", "weights", "buffers", "attributes"}
 _KEYS |= {"training", "frozen", "optimized", "usual_inputs", "good_batch", "has_trained", "hparams"}
 _KEYS |= {"objects", "usual_infinities", "lost_arguments", "unsaved_arguments", "lost_in_batch"}
@@ -52,12 +54,13 @@ def pack(
     left_out: list[str],
     marks: Mapping[str, int],
 ) -> dict[str, Any]:
-    """Return a scene as plain values and tensors, with fingerprints in the place of the weights in ``marks``.
+    """Return a scene as plain values and tensors, with fingerprints in the place of the tensors in ``marks``.
 
     ``left_out`` gets a line for each part that can't be stored.
     """
     model, guilty, earlier = scene.model, scene.window[scene.index], len(left_out)
     weights = {name: tensor for name, tensor in model.parameters.items() if name not in marks}
+    tensors = model.parameters | model.buffers()
     if guilty.missing:
         raise BundleError(why_not_kept(guilty.missing))
     window = [
@@ -84,8 +87,8 @@ def pack(
         "window": window,
         "ends_window": guilty is scene.window[-1],
         "weights": None if model.is_sharded else {name: to_host(tensor) for name, tensor in weights.items()},
-        "fingerprints": {name: [mark, dtype_name(model.parameters[name].dtype)] for name, mark in marks.items()},
-        "buffers": {name: to_host(tensor) for name, tensor in buffers.items()},
+        "fingerprints": {name: [mark, dtype_name(tensors[name].dtype)] for name, mark in marks.items()},
+        "buffers": {name: to_host(tensor) for name, tensor in buffers.items() if name not in marks},
         "attributes": {name: encode(value, name, []) for name, value in attributes.items()},
         "objects": {name: encode(value, name, []) for name, value in objects.items()},
         "usual_infinities": sorted(scene.usual_infinities),
@@ -164,6 +167,11 @@ def _from_version_1(bundle: dict[str, Any]) -> dict[str, Any]:
     return bundle | added | {"lost_arguments": [], "unsaved_arguments": {}}
 
 
+def index_for(bundle: dict[str, Any], model: ModelLike) -> ModelIndex:
+    """Index a model under the names that a bundle uses."""
+    return ModelIndex(model) if bundle["version"] >= 3 else ModelIndex(model, wrappers=(DistributedDataParallel,))
+
+
 @contextmanager
 def unpacked(
     bundle: dict[str, Any],
@@ -173,7 +181,9 @@ def unpacked(
     lost: Callable[[str], Any] = lambda reason: None,
 ) -> Iterator[Scene]:
     """Lend the bundle's weights and buffers to a model, and give it its own back afterwards."""
-    weights = None if bundle["weights"] is None else bundle["weights"] | _frozen_weights(bundle, model)
+    left_out = _frozen_weights(bundle, model)
+    buffers = bundle["buffers"] | {name: left_out.pop(name) for name in left_out.keys() - model.parameters.keys()}
+    weights = None if bundle["weights"] is None else bundle["weights"] | left_out
     _require_match(weights, model)
     decode = Decoder(model.device, bundle["device"] != "cpu", modules, lost)
     with ExitStack() as stack:
@@ -184,7 +194,7 @@ def unpacked(
             values = parameter.data if weights is None else weights[name].to(parameter.device)
             _set_parameter(parameter, values, name not in frozen, None)
         owners = {model.module_names[id(module)]: module for module in model.modules}
-        for name, buffer in bundle["buffers"].items():
+        for name, buffer in buffers.items():
             owner, _, key = name.rpartition(".")
             if owner in owners and key in (table := buffers_of(owners[owner])):
                 table[key] = buffer.to(getattr(table[key], "device", model.device))
@@ -249,9 +259,9 @@ def _set_parameter(parameter: Tensor, values: Tensor, requires_grad: bool, gradi
 
 def _frozen_weights(bundle: dict[str, Any], model: ModelIndex) -> dict[str, Tensor]:
     """Take the weights that a bundle left out from the model, after checking that they are the run's."""
-    found = {}
+    found, tensors = {}, model.parameters | model.buffers()
     for name, (mark, dtype) in bundle["fingerprints"].items():
-        own = model.parameters.get(name)
+        own = tensors.get(name)
         values = None if own is None else own.detach().to(getattr(torch, dtype)).contiguous()
         if values is None or fingerprints([values]) != [mark]:
             raise BundleError(

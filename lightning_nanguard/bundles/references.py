@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import shlex
 import shutil
 import sys
 from collections.abc import Callable
@@ -16,6 +15,7 @@ import torch
 from torch import nn
 
 from lightning_nanguard.base.host import unknown_loss
+from lightning_nanguard.base.text import shell_command
 from lightning_nanguard.bundles.codec import Decoder
 
 
@@ -26,12 +26,12 @@ def replay_command(
     program = ["nanguard"] if shutil.which("nanguard") else [sys.executable, "-m", "lightning_nanguard"]
     if loss_fn is None:
         model_name = None if needs_factory else _reference(type(model))
-        return shlex.join([*program, "replay", bundle, "--model", model_name or "MODULE:FACTORY"])
+        return shell_command([*program, "replay", bundle, "--model", model_name or "MODULE:FACTORY"])
     function, instance = _plain_function(loss_fn), global_name_of(model, loss_fn)
     model_name = _reference(type(model)) if _needs_no_arguments(type(model)) else None
     model_name = model_name or (instance and _reference(function, instance)) or "MODULE:FACTORY"
     loss_name = (None if function is unknown_loss else _reference(function)) or "MODULE:FUNCTION"
-    return shlex.join([*program, "replay", bundle, "--model", model_name, "--loss", loss_name])
+    return shell_command([*program, "replay", bundle, "--model", model_name, "--loss", loss_name])
 
 
 def factory_to_complete(bundle: dict[str, Any], model: nn.Module | None) -> tuple[str, ...]:

@@ -1,18 +1,19 @@
 """Saving one bundle for each distinct culprit of a run."""
 
 import os
-import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from numbers import Number
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_nanguard.base import batches
 from lightning_nanguard.base.host import Extent
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.tensors import size_in_bytes
+from lightning_nanguard.base.text import shell_command
 from lightning_nanguard.bundles.format import pack, plain_attributes
 from lightning_nanguard.bundles.references import (
     factory_to_complete,
@@ -26,19 +27,24 @@ from lightning_nanguard.reporting.cases import SavedBundle
 from lightning_nanguard.reporting.files import Folder
 from lightning_nanguard.rerun.sandbox import model_preserved
 from lightning_nanguard.rerun.scene import Scene
-from lightning_nanguard.state.frozen import FrozenWeights
 from lightning_nanguard.state.objects import object_state
 from lightning_nanguard.state.savepoint import SavedAttributes, Savepoint
+from lightning_nanguard.state.snapshots import Snapshots
 
 MAX_WEIGHT_BYTES = 256 * 2**20
 """A model with more than this is saved without its frozen weights."""
 
 
+class _Packed(NamedTuple):
+    contents: dict[str, Any]
+    left_out: list[str]
+
+
 class BundleSaver:
     """Writes bundles to a folder. The guilty rank does the writing, since it has the batch."""
 
-    def __init__(self, model: ModelIndex, folder: Folder, earlier: Iterable[Incident], frozen: FrozenWeights) -> None:
-        self.folder, self.frozen = folder, frozen
+    def __init__(self, model: ModelIndex, folder: Folder, earlier: Iterable[Incident], snapshots: Snapshots) -> None:
+        self.folder, self.frozen, self.budget = folder, snapshots.frozen, snapshots.budget
         self._saved: set[tuple[Any, ...]] = {cause_of(incident) for incident in earlier if incident.bundle}
         self._initial_attributes = plain_attributes(model, SavedAttributes(model.custom_modules).values)
         self._initial_objects = {name: value for name, value in object_state(model) if isinstance(value, Number)}
@@ -49,14 +55,34 @@ class BundleSaver:
         if culprit is None or cause_of(report) in self._saved:
             return saved
         self._saved.add(cause_of(report))
-        if scene.ranks.rank == culprit.rank:
+        # The guilty rank may wait long for its disk, so each use of that goes through `run_on`.
+        ranks, packed = scene.ranks, None
+        try:
+            marks = ranks.run_on(culprit.rank, partial(self.plan, scene))
+            packed = None if marks is None else self.pack(report, scene, savepoint, marks)
+        except Exception as error:
+            saved = SavedBundle(error=f"{error!s:.300}")
+
+        def write_files() -> SavedBundle:
             try:
-                saved = self.write(report, scene, savepoint)
+                written = saved if packed is None else self.write(packed, report, scene)
             except Exception as error:
-                saved = SavedBundle(error=f"{error!s:.300}")
-            if patch is not None:
-                saved = replace(saved, apply_command=self._save_patch(patch, saved.path, report))
-        return scene.ranks.gather(saved)[culprit.rank]
+                written = SavedBundle(error=f"{error!s:.300}")
+            return replace(written, apply_command=self._save_patch(patch, written.path, report)) if patch else written
+
+        return ranks.gather(ranks.run_on(culprit.rank, write_files) or saved)[culprit.rank]
+
+    def plan(self, scene: Scene) -> dict[str, int]:
+        """Return the fingerprints of the frozen tensors to leave out. Raise ``OSError`` if the rest is too large."""
+        model = scene.model
+        tensors = model.buffers() | ({} if model.is_sharded else model.parameters)
+        is_large = sum(map(size_in_bytes, tensors.values())) > MAX_WEIGHT_BYTES
+        marks = self.frozen.unchanged() if is_large else {}
+        kept = [tensor for name, tensor in tensors.items() if name not in marks]
+        self.folder.require_room(sum(map(size_in_bytes, kept)) + sum(micro.size for micro in scene.window))
+        if sum(size_in_bytes(tensor) for tensor in kept if not tensor.is_cpu) > self.budget.free() / 2:
+            raise OSError("the job has too little host memory for a copy of the weights")
+        return marks
 
     def _save_patch(self, patch: Patch, bundle: str | None, report: Incident) -> str:
         """Write a patch beside its bundle. Return the command that applies it, if the file is a local one."""
@@ -64,11 +90,12 @@ class BundleSaver:
         with suppress(Exception):  # the report shows the patch either way
             path = self.folder.save_text(f"{stem}.patch", patch.diff)
             folder = [] if os.path.realpath(".") == patch.root else ["-C", patch.root]
-            return "" if "://" in path else shlex.join(["git", *folder, "apply", path])
+            return "" if "://" in path else shell_command(["git", *folder, "apply", path])
         return ""
 
-    def write(self, report: Incident, scene: Scene, savepoint: Savepoint) -> SavedBundle:
-        model, ranks = scene.model, scene.ranks
+    def pack(self, report: Incident, scene: Scene, savepoint: Savepoint, marks: dict[str, int]) -> _Packed:
+        """Bring what a bundle holds to the host."""
+        model = scene.model
         # Attributes that never changed are configuration, and a fix may well change them.
         attributes = {
             name: value
@@ -83,11 +110,14 @@ class BundleSaver:
                 for name, value in object_state(model)
                 if not (isinstance(value, Number) and value is self._initial_objects.get(name))
             }
-        is_large = sum(map(size_in_bytes, model.parameters.values())) > MAX_WEIGHT_BYTES
-        fingerprints = self.frozen.unchanged() if is_large else {}
-        if fingerprints:
+        if marks:
             left_out.append("the frozen weights, for their size. A replay needs a model that has them")
-        contents = pack(scene, report, savepoint.buffers.values(), attributes, objects, left_out, fingerprints)
+        contents = pack(scene, report, savepoint.buffers.values(), attributes, objects, left_out, marks)
+        return _Packed(contents, left_out)
+
+    def write(self, packed: _Packed, report: Incident, scene: Scene) -> SavedBundle:
+        """Write a packed bundle, and work out the command that replays it."""
+        (contents, left_out), model, ranks = packed, scene.model, scene.ranks
         loss_fn = scene.step.function if contents["step"]["kind"] == "loop" else None
         contents["step"]["model_global"] = loss_fn and global_name_of(model.user_module, loss_fn)
         stem = f"step-{report.global_step}" + (f"-rank-{ranks.rank}" if ranks.size > 1 else "")

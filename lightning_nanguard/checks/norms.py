@@ -18,6 +18,7 @@ _kind_of = attrgetter("__class__", "layout", "is_nested", "dtype", "device")
 _SMALL = 2048
 _MANY = 16
 _STACK_ELEMENTS = 2**16
+_PROJECTIONS = 16
 
 
 class Plan:
@@ -157,6 +158,19 @@ def exact_norm(tensor: Tensor) -> float:
     values = comparable(_dense(tensor))
     peak = values.abs().max()
     return peak.item() * torch.linalg.vector_norm((values / peak).float()).item()
+
+
+def sketch(tensor: Tensor) -> Tensor:
+    """Return a few fixed random projections of a tensor. Two sketches lie about as far apart as their tensors."""
+    values = comparable(tensor.detach().to_dense())
+    matrix = values.flatten(1) if values.dim() > 1 else values.reshape(-1, 1)
+    matrix = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
+    generator = torch.Generator().manual_seed(0)
+    left, right = (
+        torch.randn(size, _PROJECTIONS, generator=generator, device="cpu").to(matrix) for size in matrix.shape
+    )
+    with torch.autocast(matrix.device.type, enabled=False):
+        return (left * (matrix @ right)).sum(0) / math.sqrt(_PROJECTIONS)
 
 
 @cache

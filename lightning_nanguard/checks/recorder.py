@@ -6,36 +6,40 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_nanguard.base.batch_copies import MAX_BYTES, BatchCopier, BatchCopy
+from lightning_nanguard.base.batch_copies import COPIED_BYTES, MAX_BYTES, BatchCopier, BatchCopy
 from lightning_nanguard.base.host import Host, Step
 from lightning_nanguard.base.rng import GlobalGenerators, RandomState
+from lightning_nanguard.base.tensors import LARGE_BYTES
 from lightning_nanguard.checks.buffer_check import BufferCheck
 from lightning_nanguard.checks.poison import StateCheck
 from lightning_nanguard.checks.step_check import StepCheck
 from lightning_nanguard.checks.window import MicroBatch, Window, make_room
-from lightning_nanguard.state.buffers import SavedBuffers
 from lightning_nanguard.state.gradients import Gradients
+from lightning_nanguard.state.run_buffers import RunBuffers
 
 
 class Recorder:
-    """Fills the windows of a run, and keeps its latest good batches.
+    """Fills the windows of a run and, if it ``replays`` steps, keeps its latest good batches.
 
     ``on_limit`` gets the path of a batch's part that is too large to look into, or ``None`` when older batches have
-    had to make room.
+    had to make room. ``on_lost`` gets the name of a buffer that a dropped step can't get back.
     """
 
-    def __init__(self, host: Host, on_limit: Callable[[str | None], None]) -> None:
-        self.host, self.on_limit = host, on_limit
-        self.buffers = SavedBuffers(host.model)
+    def __init__(
+        self, host: Host, replays: bool, on_limit: Callable[[str | None], None], on_lost: Callable[[str], None]
+    ) -> None:
+        self.host, self.replays, self.on_limit = host, replays, on_limit
+        self.buffers = RunBuffers(host.model, on_lost)
         self.gradients = Gradients(host)
         self.state_check = StateCheck(host.model)
         self.check = StepCheck(host, BufferCheck(self.buffers, self.state_check.placeholders))
-        self._copier = BatchCopier()
+        # Without replays a copy serves only to find the rows of a non-finite input.
+        self.copier = BatchCopier(host.model.devices, MAX_BYTES if replays else COPIED_BYTES)
         self._largest = 0
         """The bytes of the largest batch so far."""
         self._generators = GlobalGenerators()
         # Two, since in manual optimization the guilty batch may have been good for an earlier optimizer.
-        self._good: deque[MicroBatch] = deque(maxlen=2)
+        self._good: deque[MicroBatch] = deque(maxlen=2 if replays else 0)
 
     def add_batch(self, window: Window, batch: Any, step: Step | None, again: MicroBatch | None) -> MicroBatch:
         """Add a batch to a window. One that runs ``again`` gets the position and the random state of its first run."""
@@ -46,7 +50,7 @@ class Recorder:
         else:
             rng, position, draw = again.rng, again.position, again.draw
             rng.restore()
-        micro = MicroBatch.capture(batch, position, rng, self._copier)
+        micro = MicroBatch.capture(batch, position, rng, self.copier)
         micro.step, micro.draw = step, draw
         self.append(window, micro)
         return micro
@@ -55,9 +59,11 @@ class Recorder:
         if isinstance(micro.kept, BatchCopy) and micro.kept.refused:
             self.on_limit(micro.kept.refused)
         self._largest = max(self._largest, micro.size)
-        may_be_full = self._largest * (len(window) + 3) > MAX_BYTES
-        if may_be_full and make_room(micro.size, [*self._good, *window]):
-            self.on_limit(None)
+        if self._largest * (len(window) + 3) > LARGE_BYTES:
+            older = [*self._good, *window]
+            self.copier.review_limit(micro.size + sum(other.size for other in older))
+            if make_room(micro.size, older, self.copier.limit) and self.replays:
+                self.on_limit(None)
         window.append(micro)
 
     def add_loss(self, window: Window, loss: Tensor) -> None:
@@ -72,7 +78,7 @@ class Recorder:
 
     def notice_edits(self, micro: MicroBatch) -> None:
         """Copy from now on each large tensor that was only borrowed, and has been edited in place."""
-        self._copier.edited_paths.update(micro.check_loans())
+        self.copier.edited_paths.update(micro.check_loans())
 
     def keep_as_good(self, micro: MicroBatch) -> None:
         self.notice_edits(micro)

@@ -40,7 +40,7 @@ class Vote:
         """Return the three sums. Every rank must call this."""
         groups = (ballot.gradient_norms, ballot.losses, ballot.other_norms, ballot.buffer_norms)
         tensors = [tensor for group in groups for tensor in group] + ([] if ballot.scale is None else [ballot.scale])
-        if ballot.has_doubts or any(tensor.device != self._device for tensor in tensors):
+        if ballot.has_doubts or any(tensor.device != self._device and not tensor.is_cpu for tensor in tensors):
             self._latest = None
             return self.ranks.sum_on_device(torch.ones(3, dtype=torch.float64, device=self._device))
         norms, losses, others, buffers = map(self._joined, groups)
@@ -61,4 +61,7 @@ class Vote:
 
     def _joined(self, tensors: Sequence[Tensor]) -> Tensor:
         vectors = [tensor.reshape(-1) for tensor in tensors]
+        if any(vector.device != self._device for vector in vectors):
+            # Such as the norm of a buffer on the CPU. Its copy belongs to this upload alone, which so needs no wait.
+            vectors = [v.clone().to(self._device, non_blocking=True) for v in vectors]
         return (torch.cat(vectors) if vectors else torch.zeros(0, device=self._device)).double()

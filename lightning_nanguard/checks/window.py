@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from lightning_nanguard.base.batch_copies import MAX_BYTES, BatchCopier, BatchCopy
+from lightning_nanguard.base.batch_copies import BatchCopier, BatchCopy
 from lightning_nanguard.base.draws import Draw
 from lightning_nanguard.base.host import Extent, Position, Step
 from lightning_nanguard.base.rng import RandomState
@@ -98,10 +98,10 @@ class Window(list[MicroBatch]):
         return [index for index, micro in enumerate(self) for _ in micro.losses]
 
 
-def make_room(needed: int, older: Iterable[MicroBatch]) -> bool:
-    """Release the first of the older batches until all fit in ``MAX_BYTES``. Say whether any had to go."""
+def make_room(needed: int, older: Iterable[MicroBatch], limit: int) -> bool:
+    """Release the first of the older batches until all fit in ``limit`` bytes. Say whether any had to go."""
     older = [micro for micro in dict.fromkeys(older) if micro.size]
-    excess = needed + sum(micro.size for micro in older) - MAX_BYTES
+    excess = needed + sum(micro.size for micro in older) - limit
     is_over = excess > 0 and bool(older)
     for micro in older:
         if excess > 0:

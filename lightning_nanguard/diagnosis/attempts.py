@@ -1,5 +1,6 @@
 """Running a recorded step again, and seeing how it fails."""
 
+import gc
 import math
 import traceback
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_nanguard._compat.frames import is_plumbing
@@ -17,7 +19,7 @@ from lightning_nanguard.base.host import Backward, BadOutput
 from lightning_nanguard.base.saved import signals_held
 from lightning_nanguard.base.tensors import nonfinite_kind
 from lightning_nanguard.checks.failure import LargestGradient
-from lightning_nanguard.checks.norms import Norms, read
+from lightning_nanguard.checks.norms import Norms, read, sketch
 from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.diagnosis.findings import Reach
@@ -30,9 +32,11 @@ from lightning_nanguard.diagnosis.tracing.tracer import Tracer
 from lightning_nanguard.incident import Check
 from lightning_nanguard.rerun.dispatch import Lockstep, ReplayAborted, ReplayMode
 from lightning_nanguard.rerun.float64 import Float64Mode, widened
+from lightning_nanguard.rerun.offload import activations_on_host
 from lightning_nanguard.rerun.sandbox import sandbox
 from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.state.buffers import SavedBuffers
+from lightning_nanguard.state.memory import MemoryBudget
 
 
 @dataclass(kw_only=True)
@@ -52,7 +56,7 @@ class Variation:
     history_of: Origin | None = None
     """The origin whose operands to follow back."""
     in_float64: bool = False
-    keeps_gradients: bool = False
+    sketches_gradients: bool = False
     other_weights: Callable[[], AbstractContextManager[None]] = nullcontext
     with_edit: Callable[[], AbstractContextManager[None]] = nullcontext
     on_tick: Callable[[Tracer], None] | None = None
@@ -85,8 +89,10 @@ class Attempt:
     """The faults that a step had made when it raised, the likeliest cause first."""
     ops: int = 0
     operands: list[Ancestor | None] = field(default_factory=list)
-    gradients: list[Tensor | None] = field(default_factory=list)
-    """On the host, one for each of the scene's parameters."""
+    sketches: list[list[float] | None] = field(default_factory=list)
+    """A few projections of the gradient of each of the scene's parameters."""
+    is_faithful: bool = True
+    """Whether a replay in float64 was one throughout, with the step's own random draws."""
 
     def blame(self, check: Check, reach: Reach, tensors: list[Tensor], tracer: Tracer | None) -> None:
         """Note what failed, and the earliest origin of these tensors' non-finite values."""
@@ -193,6 +199,7 @@ class _Replay:
                 raise
             finally:
                 self.result.uses_half = mode.uses_half
+                self.result.is_faithful = not isinstance(mode, Float64Mode) or mode.is_faithful
                 self.result.operands = (mode.operands or []) if isinstance(mode, Historian) else []
             self._judge(mode, buffers)
 
@@ -215,7 +222,8 @@ class _Replay:
         return self.tracer
 
     def _run_step(self, micro: MicroBatch, batch: Any, mode: ReplayMode, backward: Backward) -> None:
-        with mode, self.interruptible():
+        room = self.scene.room_on_host
+        with activations_on_host(mode.made_by, room) if room else nullcontext(), mode, self.interruptible():
             (micro.step or self.scene.step)(batch, micro.position.batch_idx, backward, micro is self.scene.window[-1])
 
     def _backward(self, loss: Tensor | BadOutput, *args: Any, **kwargs: Any) -> None:
@@ -258,8 +266,9 @@ class _Replay:
         reading.inspect_gradients(gradients)
         result.has_allocated, result.has_gradients = mode.has_allocated, bool(gradients)
         result.gradients_are_zero = self.variation.runs_to_end and reading.grad_norm == 0
-        if self.variation.keeps_gradients:
-            result.gradients = [None if p.grad is None else p.grad.detach().cpu() for p in self.scene.parameters]
+        if self.variation.sketches_gradients:
+            sketches = read(*(None if p.grad is None else [sketch(p.grad)] for p in self.scene.parameters))
+            result.sketches = [values or None for values in sketches]
         if result.check is not None:
             return
         reading.spoiled_buffers = buffers.spoiled()
@@ -282,9 +291,20 @@ class _Replay:
         self.result.blame(check, reach, tensors, self.tracer)
 
 
+def attempt_within_memory(scene: Scene, variation: Variation) -> Attempt:
+    """Replay, and if the device runs out of memory, try once more with less. The scene's later replays do so too."""
+    result = attempt(scene, variation)
+    if not scene.ranks.any(isinstance(result.error, torch.cuda.OutOfMemoryError)):
+        return result
+    del result
+    gc.collect()  # the error's frames may lie in a cycle with activations
+    scene.room_on_host = MemoryBudget(None, scene.ranks).total
+    return attempt(scene, variation)
+
+
 def reproduce(scene: Scene) -> Attempt:
     """Replay under the tracer. If zeros in uninitialised memory make the failure go away, try NaN there."""
-    result = attempt(scene, Variation(with_earlier_batches=True))
+    result = attempt_within_memory(scene, Variation(with_earlier_batches=True))
     if scene.ranks.any(result.check is not None or result.error is not None):
         return result
     if scene.ranks.any(result.has_allocated):

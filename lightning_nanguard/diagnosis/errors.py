@@ -5,7 +5,7 @@ It did if the step raises again in a replay, and gets past that point once the n
 
 from dataclasses import replace
 
-from lightning_nanguard.diagnosis.attempts import Attempt, Variation, attempt
+from lightning_nanguard.diagnosis.attempts import Attempt, Variation, attempt, attempt_within_memory
 from lightning_nanguard.diagnosis.findings import Reach
 from lightning_nanguard.diagnosis.tracing.healer import STAND_INS, Cure
 from lightning_nanguard.rerun.scene import Scene
@@ -15,7 +15,7 @@ MAX_SUSPECTS = 6
 
 def reproduce_error(scene: Scene, error: Exception) -> Attempt | None:
     """Return a replay that blames the value behind a live step's error, or ``None`` if there is no such value."""
-    failed = attempt(scene, Variation(with_earlier_batches=True, runs_to_end=True))
+    failed = attempt_within_memory(scene, Variation(with_earlier_batches=True, runs_to_end=True))
     return blame_error(scene, failed) if type(failed.error) is type(error) else None
 
 

@@ -47,8 +47,8 @@ def _fails_in_float64(scene: Scene) -> bool | None:
     widen = partial(with_float64_weights, scene.model)
     result = attempt(scene, Variation(in_float64=True, other_weights=widen))
     has_failed = result.check is not None or type(result.error) is scene.raised
-    failed, broken = scene.ranks.sum([float(has_failed), float(result.error is not None)])
-    return True if failed else None if broken else False
+    failed, broken, unfaithful = scene.ranks.sum([has_failed, result.error is not None, not result.is_faithful])
+    return None if unfaithful else True if failed else None if broken else False
 
 
 def _cause_of(origin: Origin, scene: Scene, fails_in_float64: bool | None) -> Cause | None:

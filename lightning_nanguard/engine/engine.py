@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nanguard.base.batch_copies import BatchCopier
+from lightning_nanguard.base.devices import is_alive, is_capturing
 from lightning_nanguard.base.host import ForcedStep, Host, Step
 from lightning_nanguard.checks.device_asserts import BCE_ADVICE, asserting_losses
 from lightning_nanguard.checks.failure import Failure
@@ -73,7 +75,7 @@ class Engine:
         if host.sees_whole_step:
             claim(host.optimizers)
         self._host, self._ledger, self._reporter = host, ledger, reporter
-        self._recorder = Recorder(host, reporter.batch_limit)
+        self._recorder = Recorder(host, bool(options.diagnose), reporter.batch_limit, reporter.buffer_not_undone)
         self._keeper = Keeper(options, host, ledger, reporter, self._recorder)
         self._responder = Responder(options, host, ledger, reporter, self._recorder, self._keeper, on_incident)
         self._logs_rate = "learning_rate" in options.repairs
@@ -91,6 +93,18 @@ class Engine:
             reporter.announce(
                 "bce", f"can't save the run if NaN reaches the nn.BCELoss `{name}` on a GPU. {BCE_ADVICE}"
             )
+
+    @property
+    def copier(self) -> BatchCopier:
+        """For a host that records its batches itself."""
+        return self._recorder.copier
+
+    def stands_aside(self) -> bool:
+        """Say whether a graph is being captured. Nothing can be checked then, so the host must only pass calls on."""
+        if not is_capturing(self._host.model.device):
+            return False
+        self._reporter.graph_capture()
+        return True
 
     def barrier(self, reason: Barrier) -> Incident | None:
         """Make sure that the state is finite if it is about to be trusted. Return the incident if it was not."""
@@ -167,6 +181,9 @@ class Engine:
         update = self._update
         if update is None or not update.window:
             return False
+        if not all(map(is_alive, self._host.model.devices)):  # any work would raise, and hide the user's error
+            self._update = self._batch = None
+            return False
         if self._responder.blames_nan(update, error) or self._responder.gives_up_retry(update, error):
             self.record_loss(torch.tensor(math.nan, device="cpu"))
             if self._responder.survives_errors:
@@ -175,7 +192,7 @@ class Engine:
         else:  # a loop may catch the error and go on
             update.window.pop()
             if not update.window:
-                self._responder.clean_up_after_error(update, error)
+                self._responder.clean_up_after_error(update)
         self._batch = None
         return False
 
@@ -185,8 +202,6 @@ class Engine:
         update.optimizer, update.is_step = optimizer, optimizer is not None or forced is not None
         optimizers = self._host.optimizers
         update.number = optimizers.index(optimizer) if optimizer in optimizers else -1
-        if self._keeper.snapshots.is_copying:
-            self._keeper.snapshots.wait()
         if forced is None and (self._host.is_stopped or update.is_obsolete):
             update.enter(Phase.VETOED)
             return Verdict(False)
@@ -271,6 +286,8 @@ class Engine:
 
         The ranks are not in step then, so nothing communicates. If the run ``goes_on``, the block's end undoes it.
         """
+        if not all(map(is_alive, self._host.model.devices)):
+            return nullcontext(True)  # saving then fails just as it does without the guard
         savepoint = self._update.savepoint if self._update is not None and self._update.window else None
         return self._keeper.rescued(savepoint, goes_on) if self._responder.policy.drops_steps else nullcontext(True)
 

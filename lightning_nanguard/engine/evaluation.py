@@ -14,7 +14,7 @@ from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.rng import GlobalGenerators, RandomState
 from lightning_nanguard.checks.failure import Failure, Sign
 from lightning_nanguard.checks.outputs import Output, first_bad_output
-from lightning_nanguard.checks.window import MicroBatch
+from lightning_nanguard.checks.window import MicroBatch, make_room
 from lightning_nanguard.diagnosis.findings import Unknown
 from lightning_nanguard.diagnosis.investigator import Investigator
 from lightning_nanguard.incident import Incident, Stage, cause_of
@@ -34,7 +34,7 @@ class Evaluation:
         # A sharded model can't run on one rank alone.
         why_no_replay = Unknown.NOT_ASKED if not options.diagnose else Unknown.ALONE if model.is_sharded else None
         self._investigator = Investigator(why_no_replay, reporter.failed, searches="none")
-        self._copier, self._generators = BatchCopier(), GlobalGenerators()
+        self._copier, self._generators = BatchCopier(model.devices), GlobalGenerators()
         self._batch: MicroBatch | None = None
         self._good: MicroBatch | None = None
         self._reported: set[tuple[Any, ...]] = set()
@@ -44,6 +44,9 @@ class Evaluation:
         rng = RandomState.capture(self._model.device, self._model.generators, self._generators)
         self._batch = MicroBatch.capture(batch if self._investigator.may_replay else None, position, rng, self._copier)
         self._batch.draw = draw
+        good = [] if self._good is None else [self._good]
+        self._copier.review_limit(sum(micro.size for micro in (self._batch, *good)))
+        make_room(self._batch.size, good, self._copier.limit)
 
     def end_batch(self, stage: Stage, outputs: list[Output], step: Step) -> None:
         batch, self._batch = self._batch, None

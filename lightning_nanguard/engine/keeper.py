@@ -69,8 +69,9 @@ class Keeper:
             self.is_trusted = False
 
     def forget(self) -> None:
-        self.snapshots.clear()
         self.is_trusted, self.last_update, self.just_before, self.recorded = False, None, None, []
+        self.recorder.buffers.forget()
+        self.snapshots.clear()  # last, since it gives back only the pinned memory that nothing holds
 
     def roll_back(self, step: int, rate_factor: float) -> None:
         rates = self.ledger.rate_factor
@@ -97,6 +98,7 @@ class Keeper:
             return
         present = Snapshot(self.host) if goes_on else None
         if savepoint is not None:
+            savepoint.buffers.before_drop()
             savepoint.buffers.restore()
         if self.snapshots.kept and find_poison():
             self.reporter.warn("rescue", f"found the state non-finite and returned to step {self.snapshots.steps[-1]}.")

@@ -11,7 +11,6 @@ from lightning_nanguard._compat.patching import do_nothing
 from lightning_nanguard.base.host import Host, Position
 from lightning_nanguard.base.model import is_third_party, parameters_of
 from lightning_nanguard.bundles.saver import BundleSaver
-from lightning_nanguard.checks.device_asserts import is_device_assert
 from lightning_nanguard.checks.failure import Failure, Poison, Sign, Spike
 from lightning_nanguard.checks.growth import LossWatch
 from lightning_nanguard.checks.poison import find_poison
@@ -57,7 +56,7 @@ class Responder:
         self.on_incident = on_incident
         self.policy = Policy(options)
         self.keeper = keeper
-        self.bundles = BundleSaver(host.model, reporter.folder, ledger.incidents, keeper.snapshots.frozen)
+        self.bundles = BundleSaver(host.model, reporter.folder, ledger.incidents, keeper.snapshots)
         self.find_poison = partial(find_poison, host, recorder.state_check)
         is_sharded = options.diagnose == "auto" and host.ranks.any(host.model.is_sharded)
         why_no_replay = Unknown.SHARDED if is_sharded else None if options.diagnose else Unknown.NOT_ASKED
@@ -163,12 +162,7 @@ class Responder:
     def blames_nan(self, update: Update, error: BaseException) -> bool:
         """Say whether a NaN or Inf caused an error from the running batch."""
         is_candidate = isinstance(error, Exception) and not isinstance(error, _NEVER_FROM_NAN)
-        if (
-            not is_candidate
-            or is_device_assert(error)
-            or not self.host.can_survive_errors
-            or not self.investigator.may_replay
-        ):
+        if not is_candidate or not self.host.can_survive_errors or not self.investigator.may_replay:
             return False
         assert isinstance(error, Exception)
         index, replay = len(update.window) - 1, None
@@ -186,10 +180,10 @@ class Responder:
         update.retry.has_raised = True
         return True
 
-    def clean_up_after_error(self, update: Update, error: BaseException) -> None:
+    def clean_up_after_error(self, update: Update) -> None:
         """Leave no NaN behind from a batch that raised, and check the state before the next."""
         self.keeper.is_trusted &= self.host.ranks.size > 1  # several ranks can check it only together
-        if self.policy.drops_steps and not is_device_assert(error) and self.recorder.buffers.spoiled():
+        if self.policy.drops_steps and self.recorder.buffers.spoiled():
             update.savepoint.restore()
 
     def may_be_empty(self, batch: MicroBatch, update: Update | None) -> bool:
@@ -241,12 +235,21 @@ class Responder:
         if poison is not None:
             self._assess_poisoned_step(case, poison, failure, scene)
         elif not is_finite:
+            if self.policy.drops_steps and not self._may_have_added_nothing(update, failure):
+                self.recorder.gradients.free(self.host.parameters_in_step(update.optimizer))
             case.scene, case.diagnosis = scene, self.investigator.diagnose(scene, failure, raised and raised.replay)
         return case
 
+    def _may_have_added_nothing(self, update: Update, failure: Failure) -> bool:
+        return self.options.keeps_empty_batches and failure.is_loss_only and len(update.window) > 1 and not update.error
+
     def _added_nothing(self, update: Update, case: Case, failure: Failure) -> bool:
-        is_possible = self.options.keeps_empty_batches and failure.is_loss_only and len(update.window) > 1
-        if not is_possible or update.error or case.scene is None or update.reading is None or update.optimizer is None:
+        if (
+            not self._may_have_added_nothing(update, failure)
+            or case.scene is None
+            or update.reading is None
+            or update.optimizer is None
+        ):
             return False
         may_replay = self.investigator.may_replay
         return only_empty_batches_failed(case.scene, update.window, update.reading, update.optimizer, may_replay)
@@ -424,6 +427,7 @@ class Responder:
         host = self.host
         host.model.refresh()
         self.recorder.notice_edits(update.window[-1])
+        self.recorder.buffers.notice_changes()
         return Scene(
             model=host.model,
             step=update.window[index].step or host.step_for_replay(),

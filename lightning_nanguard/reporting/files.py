@@ -80,20 +80,24 @@ class Folder:
         filesystem.pipe_file(posixpath.join(root, name), text.encode())
         return posixpath.join(self.url, name)
 
-    def save_bundle(self, bundle: dict[str, Any], stem: str) -> str:
-        """Write atomically, within the limits, and return the path."""
+    def require_room(self, size: int) -> None:
+        """Raise ``OSError`` unless a bundle of this many bytes stays within the limits."""
         filesystem, root = self._location
         filesystem.makedirs(root, exist_ok=True)
-        sizes = {name: size for name, size in self._sizes().items() if name.endswith(BUNDLE_SUFFIX)}
-        size = sum(size_in_bytes(leaf) for leaf in tree_leaves(bundle) if isinstance(leaf, torch.Tensor))
-        if len(sizes) >= MAX_BUNDLES or sum(sizes.values()) + size > MAX_BUNDLE_BYTES:
+        sizes = [size for name, size in self._sizes().items() if name.endswith(BUNDLE_SUFFIX)]
+        if len(sizes) >= MAX_BUNDLES or sum(sizes) + size > MAX_BUNDLE_BYTES:
             raise OSError(f"the folder is limited to {MAX_BUNDLES} bundles and {MAX_BUNDLE_BYTES // 10**9} GB")
         is_local = isinstance(filesystem, LocalFileSystem)
         if is_local and shutil.disk_usage(root).free < (1 + FREE_SPACE_FACTOR) * size + FREE_SPACE_BYTES:
             raise OSError("it would leave too little of the disk for checkpoints")
 
+    def save_bundle(self, bundle: dict[str, Any], stem: str) -> str:
+        """Write atomically, within the limits, and return the path."""
+        self.require_room(sum(size_in_bytes(leaf) for leaf in tree_leaves(bundle) if isinstance(leaf, torch.Tensor)))
+        filesystem, root = self._location
+        taken = self._sizes()
         stems = [stem, *(f"{stem}-v{version}" for version in range(1, MAX_BUNDLES + 1))]
-        name = next(stem + BUNDLE_SUFFIX for stem in stems if stem + BUNDLE_SUFFIX not in sizes)
+        name = next(stem + BUNDLE_SUFFIX for stem in stems if stem + BUNDLE_SUFFIX not in taken)
         partial = posixpath.join(root, f".{uuid.uuid4().hex}.partial")
         try:
             with filesystem.open(partial, "wb") as file:

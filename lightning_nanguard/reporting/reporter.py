@@ -158,6 +158,16 @@ class Reporter:
             limits = f"{MAX_OBJECTS:,} objects and {MAX_DEPTH} levels"
             self.warn("batch objects", f"does not copy or search {path:.200}, since it looks at no more than {limits}.")
 
+    def buffer_not_undone(self, name: str) -> None:
+        self.warn(
+            "buffer",
+            f"can't undo what a dropped step may have written to the buffer {name}. It is large and had not been seen "
+            "to change, so it had no copy. From now on it is copied before each step.",
+        )
+
+    def graph_capture(self) -> None:
+        self.warn("capture", "stands aside while a graph is captured. Steps that replay that graph are NOT guarded.")
+
     def nonfinite_metric(self, name: str, is_poisoned: bool) -> None:
         cause = "The weights hold no NaN."
         if is_poisoned:

@@ -27,7 +27,8 @@ _UNKNOWN = {
     "it. Fused kernels round differently and draw other dropout masks; try this part without compiling it.",
     Unknown.REPLAY_RAISED: "the replay could not run: {error}",
     Unknown.NOT_TRACED: "the replay failed too, but the value could not be traced.",
-    Unknown.UNSEEN_WRITE: "a kernel outside torch's own ops wrote the value in place, unseen by the replay.",
+    Unknown.UNSEEN_WRITE: "the replay did not see the value being made. It came from another thread or an earlier "
+    "step's graph, or a kernel outside torch's own ops wrote it in place.",
     Unknown.FAILED: "the diagnosis failed.",
     Unknown.ALREADY_APPLIED: "the update was applied, so the weights that the step saw are gone.",
     Unknown.LET_THROUGH: 'most likely the earlier bad step, which action="warn" let through.',
@@ -36,7 +37,8 @@ _UNKNOWN = {
 _NOT_KEPT = {
     "iterator": "the step draws its own data from an iterator",
     "error": "the batch could not be copied ({detail})",
-    "size": f"the latest batches take more than {MAX_BYTES // 2**30} GiB, so the older ones were not kept",
+    "size": f"the latest batches take more than {MAX_BYTES // 2**30} GiB or half of the device's free memory, so the "
+    "older ones were not kept",
     "edited": "the step edited {detail} in place, which is large and was not copied until now",
 }
 _REASONS = {

@@ -18,7 +18,7 @@ Arguments = dict[str, Any]
 def refuse_invalid_arguments(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
     """Raise the CPU's error for a call that would assert on a device, without launching it there."""
     is_valid = _CHECKS.get(name.strip("_"))
-    if is_valid is None:
+    if is_valid is None or getattr(op, "namespace", None) != "aten":  # c10d has a scatter and a gather too
         return
     with without_dispatch_modes():
         try:
@@ -93,6 +93,7 @@ _CHECKS: dict[str, Callable[[Arguments], bool]] = {
     "multinomial": _are_weights,
     "bernoulli": lambda arguments: _lies_in(arguments.get("p", arguments["self"]), 0, 1),
     "poisson": lambda arguments: _lies_in(arguments["self"], 0, torch.inf),
+    "assert_async": lambda arguments: bool(arguments["self"].all()),
     "masked_scatter": _source_fills_mask,
     "repeat_interleave": _repeats_add_up,
     **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), _index_fits_dimension),

@@ -13,6 +13,7 @@ from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.base.saved import Saved, restore_all
 from lightning_nanguard.rerun.attributes import SavedContainers
+from lightning_nanguard.rerun.threads import stay_on_this_thread
 from lightning_nanguard.state.buffers import SavedBuffers
 from lightning_nanguard.state.metrics import SavedMetric
 from lightning_nanguard.state.objects import SavedObjects
@@ -56,6 +57,7 @@ def sandbox(model: ModelIndex, parameters: Sequence[Tensor]) -> Iterator[None]:
         stack.enter_context(model_preserved(model))
         for wrapper in model.data_parallel_wrappers():  # so that no gradient is reduced
             stack.enter_context(patched(wrapper, forward=wrapper.module))
+        stay_on_this_thread(model, stack)
         stack.enter_context(force_eager())
         stack.enter_context(torch.enable_grad())
         # Node numbers and Python stacks belong to a thread, and an accelerator runs backward on another.

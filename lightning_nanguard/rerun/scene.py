@@ -42,6 +42,9 @@ class Scene:
     has_trained: bool = False
     """Whether any step has been good, which shows what is deliberate."""
 
+    room_on_host: float = 0
+    """The bytes of activations that a replay may move to the host. It is set once a replay has run out of memory."""
+
     @property
     def suspect(self) -> MicroBatch:
         return self.window[self.index]

@@ -1,6 +1,7 @@
 """A copy of the buffers from before a step, to see what the step did to them and to take that back."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,10 @@ from lightning_nanguard.base.tensors import can_be_overwritten, comparable, nonf
 
 
 class SavedBuffers:
-    """A copy of a model's buffers on their own devices, in memory that each ``capture`` uses again."""
+    """A copy of a model's buffers on their own devices, in memory that each ``capture`` uses again.
+
+    The model's ``still_buffers`` get no copy. They are only put back in their places.
+    """
 
     def __init__(self, model: ModelIndex) -> None:
         self.model = model
@@ -19,12 +23,17 @@ class SavedBuffers:
         self._layout: list[object] = []
         self._copies: dict[int, Tensor] = {}
         self._groups: list[tuple[list[Tensor], list[int]]] = []
+        self._still: set[int] = set()
+        """The positions of the slots that were left out."""
 
     def capture(self) -> None:
         self._slots = self.model.buffer_slots()
         if not self._slots and not self._layout:
             return
         live = [local_shard(buffer) if _is_dense(buffer) else None for _, _, buffer in self._slots]
+        self._still = self._find_still(live)
+        for i in self._still:
+            live[i] = None
         layout: list[object] = [
             None if buffer is None else (buffer.shape, buffer.dtype, buffer.device) for buffer in live
         ]
@@ -42,6 +51,14 @@ class SavedBuffers:
             groups.setdefault((copy.device, copy.dtype) if is_like_copy else i, []).append(i)
         self._groups = [([self._copies[i] for i in indices], indices) for indices in groups.values()]
 
+    def _find_still(self, live: list[Tensor | None]) -> set[int]:
+        """Return the positions of the buffers that need no copy."""
+        still = set(map(id, self.model.still_buffers().values()))
+        return {i for i, buffer in enumerate(live) if id(buffer) in still}
+
+    def _name(self, position: int) -> str:
+        return self.model.path(self._slots[position].module, self._slots[position].key)
+
     def restore(self) -> None:
         known = {(id(module), key) for module, key, _ in self._slots}
         for module, key, buffer in self.model.buffer_slots():
@@ -51,12 +68,13 @@ class SavedBuffers:
             buffers_of(module)[key] = buffer
             if buffer is not None and i in self._copies:
                 overwrite(local_shard(buffer), self._copies[i])
-            elif _is_dense(buffer) and hasattr(module, "reset_running_stats"):  # it was lazy until this step
-                module.reset_running_stats()  # type: ignore[operator]
+            elif i not in self._still and _is_dense(buffer) and hasattr(module, "reset_running_stats"):
+                module.reset_running_stats()  # type: ignore[operator]  # it was lazy until this step
 
     def values(self) -> dict[str, Tensor]:
-        """Return the saved copies by name."""
-        return {self.model.path(self._slots[i].module, self._slots[i].key): copy for i, copy in self._copies.items()}
+        """Return the values at the capture by name: the copies, and the buffers that stand still."""
+        still: dict[int, Any] = {i: self._slots[i].buffer for i in self._still}
+        return {self._name(i): values for i, values in sorted((still | self._copies).items())}
 
     def spoiled(self) -> list[str]:
         """Name the buffers that have become non-finite since the capture."""
@@ -73,7 +91,7 @@ def _is_dense(buffer: Tensor | None) -> bool:
 
 
 def _got_worse(before: Tensor | None, after: Tensor, initial_infinities: Collection[float]) -> bool:
-    kind = nonfinite_kind(after)
+    kind = None if before is after else nonfinite_kind(after)
     if kind is None:
         return False
     if before is None or before.shape != local_shard(after).shape:

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanguard._compat.torch import inner_tensors, is_dtensor_type, local_shard
+from lightning_nanguard.base.devices import wait_for
 from lightning_nanguard.base.model import with_inner_optimizers
 from lightning_nanguard.base.tensors import holds_values, overwrite, size_in_bytes
-from lightning_nanguard.state.side_stream import SideCopies
 
 
 class TensorCopy:
@@ -72,9 +72,8 @@ class Vault:
         self.on_host = on_host
         self.shared: Mapping[int, TensorCopy | None] = {}
         """By ``id``, the tensors that have a copy elsewhere, or that go without one."""
-        self.at_rest: Collection[int] = ()
-        """The ``id`` of each tensor that nothing will write to before ``wait`` is called."""
-        self._side = SideCopies()
+        self._is_sending: set[torch.device] = set()
+        """The devices from which copies are still on their way."""
         self.copies: dict[int, TensorCopy] = {}
         self._spare: dict[tuple[torch.Size, torch.dtype], list[Tensor]] = defaultdict(list)
         for tensor in spare:
@@ -82,26 +81,26 @@ class Vault:
                 self._spare[tensor.shape, tensor.dtype].append(tensor)
 
     def keep(self, value: Any) -> Any:
-        """Copy nested containers, with a :class:`TensorCopy` for each tensor."""
+        """Copy nested containers, with a :class:`TensorCopy` for each tensor. The copies are whole on return."""
+        kept = self._keep(value)
+        while self._is_sending:  # one wait for all of them, which is much quicker than one for each
+            wait_for(self._is_sending.pop())
+        return kept
+
+    def _keep(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
-            return _map_container(value, self.keep)
+            return _map_container(value, self._keep)
         if value.is_quantized or not holds_values(value):  # training doesn't write to these
             return value
         if id(value) in self.shared:
             return self.shared[id(value)] or value
         if parts := inner_tensors(local_shard(value)):  # a copy of the whole would quantise it again
-            return _CopyOfParts(value, self.keep(parts))
+            return _CopyOfParts(value, self._keep(parts))
         if id(value) not in self.copies:
-            self.copies[id(value)] = TensorCopy(
-                value, self._copy(local_shard(value).detach(), id(value) in self.at_rest)
-            )
+            self.copies[id(value)] = TensorCopy(value, self._copy(local_shard(value).detach()))
         return self.copies[id(value)]
 
-    def wait(self) -> None:
-        """Let later kernels write to the tensors that are ``at_rest``, and use their copies."""
-        self._side.wait()
-
-    def _copy(self, source: Tensor, is_at_rest: bool) -> Tensor:
+    def _copy(self, source: Tensor) -> Tensor:
         if not self.on_host:
             return source.clone()
         if source.layout != torch.strided:
@@ -110,9 +109,8 @@ class Vault:
             target = spare.pop()
         else:
             target = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
-        if is_at_rest and source.is_contiguous():  # any other would be rearranged on the device first
-            return self._side.copy(target, source)
-        # The host never reads the copy, and later kernels queue behind it, so nothing has to wait here.
+        if not source.is_cpu:
+            self._is_sending.add(source.device)
         return target.copy_(source, non_blocking=True)
 
     def release_spare(self) -> None:

@@ -1,14 +1,14 @@
-"""The weights that no optimizer trains. Most never change, so that all snapshots can share one copy of them."""
+"""The weights that no optimizer trains, and large buffers. Most never change, so all snapshots can share one copy."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from lightning_nanguard._compat.torch import inner_tensors, local_shard
+from lightning_nanguard._compat.torch import local_shard
 from lightning_nanguard.base.host import Host
 from lightning_nanguard.base.model import parameters_of
-from lightning_nanguard.base.tensors import holds_values
+from lightning_nanguard.base.tensors import is_plain_block
 from lightning_nanguard.state.copies import TensorCopy, Vault, size_on_host
 
 
@@ -27,36 +27,42 @@ def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
 
 
 class FrozenWeights:
-    """Tells the parameters that stand still from those that change without an optimizer, such as an EMA teacher's."""
+    """Tells the tensors that stand still from those that change without an optimizer, such as an EMA teacher's."""
 
     def __init__(self, host: Host) -> None:
         self.host = host
         self.copies: dict[int, TensorCopy | None] = {}
-        """By ``id``, each parameter that has stood still so far, and its one copy if there was room for it."""
+        """By ``id``, each tensor that has stood still so far, and its one copy if there was room for it."""
         self._known: dict[int, tuple[Tensor, int]] = {}
         self._changing: set[int] = set()
 
     def review(self) -> list[str]:
-        """Find out which parameters still stand still. Name those that have changed and had no copy."""
+        """Find out which tensors still stand still. Name those that have changed and had no copy."""
         if self.host.model.is_sharded:  # FSDP's parameters come and go
             return []
         trained = {id(p) for optimizer in self.host.optimizers for p in parameters_of(optimizer) if p.requires_grad}
-        still = {id(p): p for p in self.host.model.parameters.values() if id(p) not in trained and _is_plain(p)}
+        still = {id(p): p for p in self.host.model.parameters.values() if id(p) not in trained and is_plain_block(p)}
+        still |= {id(buffer): buffer for buffer in self.host.model.still_buffers().values()}
         watched = still | {key: p for key, (p, _) in self._known.items()}
-        now = {key: p for key, p in watched.items() if key not in self._changing and _is_plain(p)}
+        now = {key: p for key, p in watched.items() if key not in self._changing and is_plain_block(p)}
         marks = dict(zip(now, fingerprints(list(now.values())), strict=True))
         changed = [key for key, (_, mark) in self._known.items() if marks.get(key) != mark]
-        lost = [self.host.model.name_of(self._known[key][0]) for key in changed if self.copies[key] is None]
+        names = self._names()
+        lost = [names[key] for key in changed if self.copies[key] is None and key in names]
         self._changing.update(changed)
         self._known = {key: (p, marks[key]) for key, p in still.items() if key not in self._changing}
         self.copies = {key: self.copies.get(key) for key in self._known}
         return lost
 
     def unchanged(self) -> dict[str, int]:
-        """Return the fingerprint of each parameter that is as it was when first seen, by name."""
-        known = list(self._known.values())
-        pairs = zip(known, fingerprints([parameter for parameter, _ in known]), strict=True)
-        return {self.host.model.name_of(parameter): mark for (parameter, mark), now in pairs if mark == now}
+        """Return the fingerprint of each tensor that is as it was when first seen, by name."""
+        known, names = list(self._known.values()), self._names()
+        pairs = zip(known, fingerprints([tensor for tensor, _ in known]), strict=True)
+        return {names[id(tensor)]: mark for (tensor, mark), now in pairs if mark == now and id(tensor) in names}
+
+    def _names(self) -> dict[int, str]:
+        model = self.host.model
+        return {id(buffer): name for name, buffer in model.buffers().items()} | model.parameter_names
 
     @property
     def size(self) -> int:
@@ -84,11 +90,3 @@ class FrozenWeights:
     def forget(self) -> None:
         """Start afresh, since the user has loaded other weights."""
         self.copies, self._known = {}, {}
-
-
-def _is_plain(parameter: Tensor) -> bool:
-    if not holds_values(parameter) or parameter.is_quantized:
-        return False
-    values = local_shard(parameter)
-    is_dense = values.layout == torch.strided and not values.is_nested and not inner_tensors(values)
-    return is_dense and values.is_contiguous() and values.numel() > 0

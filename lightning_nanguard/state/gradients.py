@@ -1,7 +1,7 @@
 """Clearing a dropped step's gradients, and what others have kept of them."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -36,6 +36,13 @@ class Gradients:
         for key, stepped in self._stepped.items():
             if stepped[0].grad is not None:
                 self._kept[key] = stepped
+
+    def free(self, parameters: Iterable[Tensor]) -> None:
+        """Make room for replays, once a step is sure to be dropped. Tensors that the loop keeps as zeros stay."""
+        kept = {parameter for parameters in self._kept.values() for parameter in parameters}
+        for parameter in parameters:
+            if parameter not in kept:
+                parameter.grad = None
 
     def clear(self, optimizer: Optimizer | None) -> None:
         kept = set(self._kept.get(id(optimizer), ()))

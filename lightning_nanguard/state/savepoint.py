@@ -8,9 +8,9 @@ from lightning_nanguard._compat.torch import tree_leaves
 from lightning_nanguard.base.host import Host
 from lightning_nanguard.base.saved import Saved, restore_all
 from lightning_nanguard.base.tensors import nonfinite_kind
-from lightning_nanguard.state.buffers import SavedBuffers
 from lightning_nanguard.state.metrics import SavedMetrics
 from lightning_nanguard.state.objects import SavedObjects
+from lightning_nanguard.state.run_buffers import RunBuffers
 
 
 class SavedAttributes:
@@ -43,7 +43,7 @@ class Savepoint:
     hooks, since a replay starts from there.
     """
 
-    def __init__(self, host: Host, buffers: SavedBuffers, earlier: SavedMetrics | None = None) -> None:
+    def __init__(self, host: Host, buffers: RunBuffers, earlier: SavedMetrics | None = None) -> None:
         self.host, self.buffers = host, buffers
         self.metrics = SavedMetrics(host, earlier)
         self.attributes = _NO_ATTRIBUTES
@@ -60,6 +60,7 @@ class Savepoint:
             self.lists = [(value, len(value)) for value in held if type(value) is list]
 
     def restore(self, also: Saved | None = None) -> None:
+        self.buffers.before_drop()
         restore_all([also, self.buffers, self.metrics, self.attributes, self.objects])
 
     def rewind_for_replay(self) -> None:

@@ -12,7 +12,6 @@ from lightning_nanguard.base.host import Host
 from lightning_nanguard.base.model import parameters_of, with_inner_optimizers
 from lightning_nanguard.base.saved import restore_all
 from lightning_nanguard.state.copies import SavedOptimizers, SavedTensors, TensorCopy, Vault, bring_back, size_on_host
-from lightning_nanguard.state.early_movers import EarlyMovers
 from lightning_nanguard.state.frozen import FrozenWeights
 from lightning_nanguard.state.objects import SavedObjects
 from lightning_nanguard.state.schedulers import SavedSchedulers, SchedulerRollback
@@ -21,14 +20,10 @@ from lightning_nanguard.state.schedulers import SavedSchedulers, SchedulerRollba
 class Snapshot:
     """Weights, buffers, averages, optimizers, schedulers, the loss scale and the step count, at one step."""
 
-    def __init__(
-        self, host: Host, spare: Iterable[Tensor] = (), frozen: FrozenWeights | None = None, overlaps: bool = False
-    ) -> None:
-        """One that ``overlaps`` with the forward pass needs ``vault.wait()`` before the next update."""
-        self.host, self.step = host, host.global_step
+    def __init__(self, host: Host, spare: Iterable[Tensor] = (), frozen: FrozenWeights | None = None) -> None:
+        self.host, self.step, self._frozen = host, host.global_step, frozen
         self.vault = vault = Vault(on_host=True, spare=spare)
         vault.shared = {} if frozen is None else dict(frozen.copies)
-        vault.at_rest = _written_only_by_updates(host) if overlaps else ()
         self.with_gradient = {id(p) for p in _parameters(host) if p.is_leaf and p.grad is not None}
         """The ``id`` of each parameter that had a gradient."""
         self._model = _SavedModel(host, vault)
@@ -41,12 +36,10 @@ class Snapshot:
 
     def restore(self) -> None:
         """Put everything back exactly."""
-        self.vault.wait()
         restore_all([self._model, self._optimizers, self._schedulers, self._scaler, self._progress])
 
     def roll_back(self) -> None:
         """Put the training back, and keep what moves on with the epochs or was decided by the user."""
-        self.vault.wait()
         schedulers = SchedulerRollback(self._schedulers, self.host)
         self._progress.before_rollback()
         for optimizer in with_inner_optimizers(*self.host.optimizers):
@@ -56,17 +49,17 @@ class Snapshot:
 
     def restore_only(self, names: Collection[str]) -> None:
         """Restore the parameters, buffers and averages of these names, and nothing else."""
-        self.vault.wait()
         for copy, tensor in self._model.pairs(names):
             copy.write_into(tensor)
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """Give the model this snapshot's weights and buffers for a replay."""
-        self.vault.wait()
+        """Give the model this snapshot's weights and buffers for a replay. Frozen ones stay where they are."""
+        unchanged = () if self._frozen is None else self._frozen.unchanged()
+        pairs = self._model.pairs(self._model.by_name.keys() - unchanged)
         swapped = []
         try:
-            for copy, tensor in {id(pair[0]): pair for pair in self._model.pairs(self._model.by_name)}.values():
+            for copy, tensor in {id(pair[0]): pair for pair in pairs}.values():
                 copy.swap(tensor)
                 swapped.append((copy, tensor))
             yield
@@ -80,7 +73,6 @@ class Snapshot:
         """Give the optimizers their state of that time too. The present one waits on the host."""
         present = SavedOptimizers(self.host.optimizers, Vault(on_host=True))
         try:
-            self.vault.wait()
             self._optimizers.restore()
             with self.lent():
                 yield
@@ -147,17 +139,6 @@ def averaged_parameters(host: Host) -> Iterator[tuple[str, str, Tensor]]:
             name = ".".join(part for part in name.split(".") if part not in WRAPPED_CHILDREN)
             source = name if name in host.model.parameters else name.removeprefix("module.")
             yield f"the average of {source}", source, parameter
-
-
-def _written_only_by_updates(host: Host) -> set[int]:
-    """Return the ``id`` of the trained weights and their optimizers' state, where that can be told."""
-    optimizers = [o for o in host.optimizers if not EarlyMovers.may_move_early(o)]
-    if host.model.is_sharded or len(optimizers) != len(host.optimizers):
-        return set()
-    state = [leaf for optimizer in optimizers for leaf in tree_leaves(list(optimizer.state.values()))]
-    tables = (module for module in host.model.modules if isinstance(module, nn.Embedding | nn.EmbeddingBag))
-    renormed = {id(table.weight) for table in tables if table.max_norm is not None}  # in the forward pass
-    return {id(value) for value in (*state, *(p for o in optimizers for p in parameters_of(o)))} - renormed
 
 
 def size_of_snapshot(host: Host, left_out: Collection[int] = ()) -> int:

@@ -40,7 +40,6 @@ class Snapshots:
         self.is_enabled = options.takes_snapshots and host.can_roll_back
         self.budget = MemoryBudget(options.snapshot_memory_gb, host.ranks)
         self.kept: list[Snapshot] = []
-        self.is_copying = False
         self.frozen = FrozenWeights(host)
         self.needs_sizing = self.is_enabled
         """Whether the size is still unknown, since the first update allocates the optimizer's state."""
@@ -59,7 +58,6 @@ class Snapshots:
         if self.needs_sizing and any(map(nn.parameter.is_lazy, self.host.model.parameters.values())):
             return  # until the first update has made the layers that are in use
         self._last_period = self.host.global_step // self.every
-        self.wait()
         self.frozen.review()
         if not (room := self._room()).capacity:
             return
@@ -69,14 +67,13 @@ class Snapshots:
         snapshot, problem = None, None
         try:
             self.frozen.copy(room.for_frozen)
-            snapshot = Snapshot(self.host, spare, self.frozen, overlaps=True)
+            snapshot = Snapshot(self.host, spare, self.frozen)
         except Exception as error:
             problem = f"{error!r:.200}"
         if self.host.ranks.any(snapshot is None):
             self.on_trouble(next(filter(None, self.host.ranks.gather(problem))))
         elif snapshot is not None:
             self.kept.append(snapshot)
-            self.is_copying = True
 
     def take_extra(self) -> Snapshot | None:
         """Return a snapshot that is not kept here, if every rank has the memory for it."""
@@ -95,25 +92,17 @@ class Snapshots:
             if self._room().capacity and not self.kept:
                 self._last_period = None
 
-    def wait(self) -> None:
-        """Make the next update wait for the newest snapshot, which may still be on its way to the host."""
-        if self.kept:
-            self.kept[-1].vault.wait()
-        self.is_copying = False
-
     def clear(self) -> None:
         self._last_period = None
         self.frozen.forget()
         self._drop_all()
 
     def _drop_all(self) -> None:
-        self.wait()
         self.kept = []
         release_pinned_memory()
 
     def restore(self, step: int) -> Snapshot:
         """Return to the snapshot of this step, and forget the later ones."""
-        self.wait()
         self.kept = [snapshot for snapshot in self.kept if snapshot.step <= step]
         self._last_period = step // self.every
         self.kept[-1].roll_back()

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 class Block(nn.Module):
     def forward(self, w):
-        masked = w.masked_fill(torch.eye(4, dtype=torch.bool), float("-inf"))
+        masked = w.masked_fill(torch.eye(4, dtype=torch.bool, device=w.device), float("-inf"))
         log_p = masked.log_softmax(1)
         p = log_p.exp()
         terms = p * log_p  # culprit

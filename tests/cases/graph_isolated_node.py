@@ -18,6 +18,7 @@ class Graphs:
         self.batch = torch.arange(len(samples)).repeat_interleave(sizes)
 
     def to(self, *args, **kwargs):
+        vars(self).update({name: tensor.to(*args, **kwargs) for name, tensor in vars(self).items()})
         return self
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 class GumbelPicker(nn.Module):
     def forward(self, logits):
-        waiting_time = -torch.log1p(-torch.rand(logits.shape, device=logits.device))
+        waiting_time = -torch.log1p(-torch.rand(logits.shape).to(logits))
         noise = -waiting_time.log()  # culprit
         soft = (logits + noise).softmax(-1)
         hard = F.one_hot(soft.argmax(-1), soft.shape[-1])

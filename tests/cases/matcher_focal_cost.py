@@ -30,7 +30,7 @@ class Matcher(nn.Module):
         if_absent = -0.75 * p**2 * (1 - p + 1e-8).log()  # culprit
         if_present = -0.25 * (1 - p) ** 2 * (p + 1e-8).log()
         cost = (if_present - if_absent).float().cpu()
-        return [linear_sum_assignment(c[:, wanted].numpy()) for c, wanted in zip(cost, labels, strict=False)]
+        return [linear_sum_assignment(c[:, wanted.cpu()].numpy()) for c, wanted in zip(cost, labels, strict=False)]
 
 
 class Model(L.LightningModule):
@@ -40,10 +40,10 @@ class Model(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         queries, labels = batch
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(self.device.type, torch.float16):
             logits = self.classify(queries)
             pairs = self.matcher(logits, labels)
-        target = torch.zeros(logits.shape)
+        target = torch.zeros(logits.shape, device=self.device)
         for image, (query, thing) in enumerate(pairs):
             target[image, query, labels[image][thing]] = 1
         return F.binary_cross_entropy_with_logits(logits.float(), target)

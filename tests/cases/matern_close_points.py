@@ -27,7 +27,8 @@ class Model(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         sites, readings = batch
-        root = torch.linalg.cholesky(self.kernel(sites) + self.log_noise.exp() * torch.eye(sites.shape[1]))
+        noise = self.log_noise.exp() * torch.eye(sites.shape[1], device=self.device)
+        root = torch.linalg.cholesky(self.kernel(sites) + noise)
         white = torch.linalg.solve_triangular(root, readings[..., None], upper=False)
         return white.square().mean() / 2 + root.diagonal(dim1=1, dim2=2).log().mean()
 

@@ -15,7 +15,7 @@ class ExpectedFeatures(nn.Module):
 
     def forward(self, mean, covariance):
         width = self.log_width.exp()
-        spread = covariance / (width[:, None] * width) + torch.eye(3)
+        spread = covariance / (width[:, None] * width) + torch.eye(3).to(mean)
         volume = torch.linalg.det(spread).sqrt()  # culprit
         offset = (self.centres - mean[:, None]) / width
         energy = (offset * torch.linalg.solve(spread, offset.mT).mT).sum(-1)
@@ -32,8 +32,9 @@ class Model(L.LightningModule):
         features = self.features(mean, covariance)
         factor = self.noise(features).view(-1, 3, 3)
         predicted = factor @ factor.mT
-        jitter = 0.1 - min(0.0, float(np.linalg.eigvals(predicted.detach().numpy()).real.min()))
-        belief = torch.distributions.MultivariateNormal(mean + self.move(features), predicted + jitter * torch.eye(3))
+        jitter = 0.1 - min(0.0, float(np.linalg.eigvals(predicted.detach().cpu().numpy()).real.min()))
+        predicted = predicted + jitter * torch.eye(3).to(mean)
+        belief = torch.distributions.MultivariateNormal(mean + self.move(features), predicted)
         return -belief.log_prob(following).mean()
 
     def configure_optimizers(self):

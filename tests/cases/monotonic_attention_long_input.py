@@ -29,7 +29,7 @@ class Model(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         frames, lengths, labels = batch
-        real = torch.arange(frames.shape[1]) < lengths[:, None]
+        real = torch.arange(frames.shape[1], device=self.device) < lengths[:, None]
         memory = self.encode(frames).tanh()
         alignment = self.attention(memory, real / lengths[:, None], real)
         return F.cross_entropy(self.head((alignment[..., None] * memory).sum(1)), labels)

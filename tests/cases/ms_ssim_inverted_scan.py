@@ -16,7 +16,7 @@ class MultiScaleSimilarity(nn.Module):
             structure = (2 * (ab - mean_a * mean_b) + 9e-4) / (aa - mean_a**2 + bb - mean_b**2 + 9e-4)
             terms.append(structure.mean((1, 2, 3)))
             a, b = F.avg_pool2d(a, 2), F.avg_pool2d(b, 2)
-        weighted = torch.stack(terms) ** torch.tensor([[0.2], [0.45], [0.35]])  # culprit
+        weighted = torch.stack(terms) ** a.new_tensor([[0.2], [0.45], [0.35]])  # culprit
         return weighted.prod(0)
 
 

@@ -28,10 +28,10 @@ class Model(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         slots, state, action, reward, following, done = batch
-        weights = self.priorities.weights(slots)
+        weights = self.priorities.weights(slots.cpu()).to(self.device)
         target = reward + 0.9 * ~done * self.q(following).detach().amax(1)
         error = self.q(state).gather(1, action[:, None])[:, 0] - target
-        self.priorities.update(slots, error)
+        self.priorities.update(slots.cpu(), error.cpu())
         return (weights * error.square()).mean()
 
     def configure_optimizers(self):

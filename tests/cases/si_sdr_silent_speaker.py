@@ -26,7 +26,7 @@ class Model(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         costs = self.cost(self.separate(batch["mixture"]), batch["speakers"])
-        return torch.stack([c[linear_sum_assignment(c.detach().numpy())].mean() for c in costs]).mean()
+        return torch.stack([c[linear_sum_assignment(c.detach().cpu().numpy())].mean() for c in costs]).mean()
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=1e-3)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 class Ndcg(nn.Module):
     def forward(self, scores, grades):
-        discount = 1 / torch.arange(2, scores.shape[1] + 2).log2()
+        discount = 1 / torch.arange(2, scores.shape[1] + 2, device=scores.device).log2()
         gain = 2**grades - 1
         actual = gain.gather(1, scores.argsort(1, descending=True)) @ discount
         ideal = gain.sort(1, descending=True).values @ discount

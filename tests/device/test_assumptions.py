@@ -1,11 +1,16 @@
 """What is true of CUDA and can be shown on a CPU too. `test_cuda.py` has the rest."""
 
+import datetime
 import math
+import time
+import weakref
 
+import fsspec
 import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
+from fsspec.implementations.memory import MemoryFileSystem
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,12 +18,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_nanguard import LoopGuard, NaNGuard, replay
 from lightning_nanguard.base.batch_copies import BatchCopier
 from lightning_nanguard.base.ranks import Ranks
+from lightning_nanguard.base.tensors import nonfinite_kind
 from lightning_nanguard.bundles import saver
+from lightning_nanguard.checks.norms import sketch
 from lightning_nanguard.diagnosis.tracing.provenance import Taint
 from lightning_nanguard.hosts.lightning.deepspeed import overflow_advice
 from lightning_nanguard.rerun.dispatch import Lockstep, ReplayMode
+from lightning_nanguard.state import snapshots
 from lightning_nanguard.state.copies import Vault, bring_back
 from tests.support.helpers import NAN, At, Net, assert_identical, fit, make_batches, state_of, without
+from tests.support.ranks import on_two_ranks
 
 TABLE, FITS, TOO_HIGH = torch.full((3, 3), 0.5), torch.tensor([0, 2, 1]), torch.tensor([0, 3, 1])
 ASSERTING_OPS = {
@@ -36,6 +45,7 @@ ASSERTING_OPS = {
     "embedding": lambda index: F.embedding(index, TABLE),
     "embedding_bag": lambda index: F.embedding_bag(index[None], TABLE),
     "cross_entropy": lambda index: F.cross_entropy(TABLE, index.where(index > 0, -100)),
+    "assert_async": lambda index: torch._assert_async(index.max() < 3),
     "masked_scatter": lambda index: TABLE[0].masked_scatter(index + index[1] > 2, TABLE[0, :2]),
     "repeat_interleave": lambda index: TABLE.repeat_interleave(index, 0, output_size=3),
 }
@@ -56,6 +66,60 @@ def test_replay_raises_the_usual_error_without_launching_an_asserting_op(name):
         ASSERTING_OPS[name](FITS)
         with pytest.raises(usual.type):
             ASSERTING_OPS[name](TOO_HIGH)
+
+
+def test_op_of_another_library_is_not_taken_for_one_that_asserts():
+    torch.library.define("nanguard_test::scatter_", "(Tensor(a!) values) -> ()")
+    torch.library.impl("nanguard_test::scatter_", "CPU", lambda values: values.add_(1) is None or None)
+    with ReplayMode(Lockstep(Ranks()), undo_writes=False):
+        torch.ops.nanguard_test.scatter_(values := torch.zeros(1))
+    assert values.item() == 1
+
+
+def test_nan_is_found_where_aminmax_overlooks_it():
+    class LikeOldMps(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(args[0].nan_to_num(0, math.inf, -math.inf)) if "aminmax" in op.__name__ else op(*args)
+
+    with LikeOldMps():
+        kinds = [nonfinite_kind(torch.tensor(pair)) for pair in ([1, NAN], [-math.inf, math.inf], [1, -math.inf])]
+    assert kinds == ["NaN", "Inf", "-Inf"]
+
+
+def test_every_snapshot_is_gone_when_the_pinned_pool_is_emptied(monkeypatch):
+    guard, alive = LoopGuard(model := Net(), torch.optim.SGD(model.parameters()), snapshot_every=1), []
+    guard.backward(model.loss, make_batches(1)[0])
+    snapshot = weakref.ref(guard._engine._keeper.snapshots.kept[-1])
+    monkeypatch.setattr(snapshots, "release_pinned_memory", lambda: alive.append(snapshot()))
+    guard.close()
+    assert alive == [None]
+
+
+def test_sketches_lie_as_far_apart_as_their_gradients():
+    torch.manual_seed(0)
+    for shape in [(), (5000,), (300, 200), (16, 8, 3, 3)]:
+        gradient, change = torch.randn(shape), torch.randn(shape) / 100
+        assert len(sketch(gradient)) == 16
+        assert 0.3 < (sketch(gradient + change) - sketch(gradient)).norm() / change.norm() < 3
+
+
+def saves_slowly(rank):
+    class SlowDisk(MemoryFileSystem):
+        def mv(self, *args):
+            time.sleep(6)
+            super().mv(*args)
+
+    torch.distributed.init_process_group("gloo")
+    fsspec.register_implementation("slow", SlowDisk)
+    group = torch.distributed.new_group(timeout=datetime.timedelta(seconds=4))
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1), process_group=group)
+    guard = LoopGuard(model, torch.optim.SGD(model.parameters()), dirpath="slow://run", diagnose=False)
+    incident = guard.backward(lambda x: model(x).mean(), torch.full((2, 4), NAN if rank else 1.0)).incident
+    assert incident.bundle == "slow://run/step-0-rank-1.bundle"
+
+
+def test_other_ranks_do_not_time_out_while_a_bundle_is_written():
+    on_two_ranks(saves_slowly)
 
 
 def test_loss_and_attributes_from_a_cuda_graph_are_not_read_after_its_next_run():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_nanguard import NaNGuard
+from lightning_nanguard import LoopGuard, NaNGuard, diagnose, watch
 from lightning_nanguard.base.ranks import Ranks
 from lightning_nanguard.checks.norms import Norms, read
 from tests.support.helpers import (
@@ -44,7 +44,7 @@ def test_16_mixed_with_a_calibrating_scaler(optimizer):
     assert [incident.culprit.op for incident in guard.incidents] == ["SqrtBackward0"]
 
 
-def test_snapshot_on_a_side_stream_is_whole_before_the_update():
+def test_snapshot_is_whole_before_the_update():
     def make_model():
         model = Net(fused)
         model.body.extend([nn.Linear(8, 2048), nn.Linear(2048, 8192 if DEVICE == "cuda" else 8), nn.LazyLinear(8)])
@@ -89,8 +89,9 @@ def test_norms_beside_an_empty_tensor():
     assert read(Norms(tensors)) == [[2, 0, 4]]
 
 
-def test_one_rank_communicates_for_a_model_on_the_cpu(tmp_path):
-    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+@pytest.mark.parametrize("backend", ["nccl" if DEVICE == "cuda" else "gloo", None])
+def test_one_rank_communicates_for_a_model_on_the_cpu(backend, tmp_path):
+    dist.init_process_group(backend, (tmp_path / "store").as_uri(), rank=0, world_size=1)
     try:
         ranks = Ranks.connect(torch.device("cpu"))
         assert ranks.device.type == DEVICE
@@ -144,9 +145,66 @@ from tests.support.helpers import *
 from lightning_nanguard import LoopGuard
 head = nn.Linear(4, 1).cuda()
 guard, batch = LoopGuard(head, torch.optim.SGD(head.parameters())), torch.full((8, 4), NAN).cuda()
-guard.backward(lambda x: F.binary_cross_entropy(head(x).sigmoid(), torch.ones(8, 1, device="cuda")), batch)
+def loss_fn(x):
+    probabilities, targets = head(x).sigmoid(), torch.ones(8, 1, device="cuda")
+    torch.cuda._sleep(10**9)  # so that the failure shows only when the guard waits
+    return F.binary_cross_entropy(probabilities, targets)
+guard.backward(loss_fn, batch.nan_to_num())
+guard.backward(loss_fn, batch)
 """
-    errors = run_python("-c", script, check=False).stderr
-    assert (
-        "BCEWithLogitsLoss" in errors or "lightning_nanguard/checks" not in errors
-    )  # the step itself may see it first
+    assert "BCEWithLogitsLoss" in run_python("-c", script, check=False).stderr
+
+
+@needs_cuda
+def test_users_error_from_a_dead_device_comes_through_untouched():
+    script = """
+from tests.support.helpers import *
+from lightning_nanguard import LoopGuard
+model = Net().cuda()
+def loss_fn(batch):
+    try:
+        model.loss(batch).expand(2)[torch.tensor([5]).cuda()].item()
+    except RuntimeError:
+        raise RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED") from None
+guard = LoopGuard(model, torch.optim.SGD(model.parameters()))
+try:
+    guard.backward(loss_fn, {key: value.cuda() for key, value in make_batches(1)[0].items()})
+except RuntimeError as error:
+    guard.close()
+    print(repr(error), error.__context__ is not None and error.__suppress_context__)
+"""
+    assert run_python("-c", script, check=False).stdout == "RuntimeError('CUBLAS_STATUS_EXECUTION_FAILED') True\n"
+
+
+@needs_cuda
+@pytest.mark.parametrize("make_guard", [watch, LoopGuard])
+def test_captured_step_trains_as_without_the_guard(make_guard, caplog):
+    def run(make_guard):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1)).cuda(), torch.rand(8, 4).cuda()
+        optimizer, graph = torch.optim.Adam(model.parameters(), capturable=True), torch.cuda.CUDAGraph()
+        guard = make_guard and make_guard(model, optimizer)
+
+        def step():
+            optimizer.zero_grad()
+            guard.backward(lambda x: model(x).mean(), x) if make_guard is LoopGuard else model(x).mean().backward()
+            optimizer.step()
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            step(), step()
+        with torch.cuda.graph(graph):
+            step()
+        graph.replay(), graph.replay()
+        guard and guard.close()
+        return model.state_dict()
+
+    assert_identical(run(make_guard), run(None))
+    assert caplog.text.count("are NOT guarded") == 1
+
+
+@needs_cuda
+def test_rnn_with_dropout_gets_no_verdict_on_float64():
+    model = nn.LSTM(4, 4, num_layers=2, dropout=0.5).cuda()
+    incident = diagnose(model, lambda x: (model(x)[0] - 2).log().mean(), torch.ones(3, 8, 4).cuda())
+    assert (incident.culprit.op, "float64" in str(incident).replace("on_float64", "")) == ("log", False)

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torchmetrics import MeanSquaredError
 
-from lightning_nanguard import LoopGuard, NaNGuard, is_replaying, replay
-from tests.support.helpers import At, Net, assert_identical, fit, make_batches, state_of, without
+from lightning_nanguard import LoopGuard, NaNGuard, is_replaying, replay, watch
+from lightning_nanguard.base.ranks import Ranks
+from tests.support.helpers import At, ManualNet, Net, assert_identical, fit, make_batches, state_of, without
 from tests.support.ranks import in_processes
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="needs torch's Python back ends")
@@ -92,6 +93,7 @@ def test_one_stall_with_two_ranks(sim):
     torch.distributed.init_process_group("gloo")
     model = Bare().to(sim.DEVICE)
     model.register_buffer("mask", torch.full((2,), -torch.inf, device=sim.DEVICE))
+    model.register_buffer("on_the_cpu", torch.ones(2))
 
     class TwoRanks(L.Fabric):  # DDP itself has no kernels for this device
         world_size = 2
@@ -108,6 +110,12 @@ def test_one_stall_with_two_ranks(sim):
     assert all(guard.backward(model.loss, batch).ok for batch in batches[3:11])
     assert sim.STALLS.total() == 8, sim.STALLS
     assert guard.backward(model.loss, batches[11]).incident.culprit.rank == 1
+
+
+@functools.partial(simulated, processes=2)
+def test_ranks_sum_numbers_with_one_stall(sim):
+    torch.distributed.init_process_group("gloo")
+    assert (Ranks.connect(sim.DEVICE).sum([1.0, 2.0]), sim.STALLS.total()) == ([2, 4], 1)
 
 
 @simulated
@@ -139,16 +147,12 @@ def test_skip_and_rollback_leave_no_trace(sim):
 
 
 @simulated
-def test_snapshot_runs_beside_the_forward_pass(sim):
-    streams, waiting = [], []
-    sim.Backend.Stream = staticmethod(lambda device: streams.append(sim.Stream()) or streams[-1])
-
-    class Looks(Bare):
-        def on_after_backward(self):
-            waiting.append(any(stream.pending for stream in streams))
-
-    train(sim, Looks(), make_batches(5), NaNGuard(snapshot_every=2))
-    assert waiting == [True, False, True, False, True]
+def test_late_copies_show_a_race(sim):
+    sim.COPIES.chance, source, target = 1, torch.ones(2), torch.zeros(2)
+    uploaded = torch.zeros(2, device=sim.DEVICE).copy_(source, non_blocking=True)
+    source.fill_(5)
+    assert target.copy_(uploaded, non_blocking=True).tolist() == [0, 0]
+    assert (uploaded.tolist(), target.tolist()) == ([5, 5], [5, 5])
 
 
 @simulated
@@ -200,12 +204,72 @@ def test_replay_that_runs_out_of_memory_proves_nothing(sim):
     model = Bare()
 
     def loss_fn(batch):
-        sim.STATE.is_full = is_replaying()
+        sim.MEMORY.capacity = 0 if is_replaying() else 2**40
         try:
             return F.mse_loss(model(batch), batch["y"])
         finally:
-            sim.STATE.is_full = False
+            sim.MEMORY.capacity = 2**40
 
     (incident,) = loop(sim, model, loss_fn, make_batches(3, [1], "backward")).incidents
     assert (incident.outcome, incident.culprit, incident.reproduced) == ("skipped", None, None)
     assert "out of memory" in str(incident)
+
+
+@simulated
+def test_kept_batches_fit_in_what_the_steps_leave_free(sim):
+    model, sim.MEMORY.capacity = nn.Linear(1024, 1).to(sim.DEVICE), 14 * 2**20
+    guard = LoopGuard(model, torch.optim.SGD(model.parameters()))
+    for number in range(16):  # 2 MiB each, in windows of 8
+        batch = torch.full((512, 1024), -1.0 if number == 15 else 1.0).to(sim.DEVICE)
+        step = guard.backward(lambda x: model(x).mean() + x[0, 0].sqrt(), batch, accumulate=number % 8 < 7)
+    assert (step.incident.batch_idx, step.incident.culprit.op) == (15, "sqrt")
+    assert "half of the device's free memory" in sim.said[0]
+
+
+@simulated
+def test_users_error_from_a_dead_device_comes_through_untouched(sim):
+    error, calls = RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"), []
+
+    class Dies(Bare):
+        def training_step(self, batch, batch_idx):
+            calls.append(batch_idx)
+            if batch_idx == 2:
+                sim.STATE.is_dead = "CUDA error: an illegal memory access was encountered"
+                raise error
+            return self.loss(batch)
+
+        def cpu(self):  # Lightning's own teardown would raise too
+            return self
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    with pytest.raises(RuntimeError) as raised:
+        train(sim, Dies(), make_batches(4), NaNGuard())
+    assert (raised.value, error.__context__, calls, sim.said) == (error, None, [0, 1, 2], [])
+
+
+@simulated
+def test_guards_stand_aside_while_a_graph_is_captured(sim):
+    batch = {key: value.to(sim.DEVICE) for key, value in make_batches(1)[0].items()}
+    for make_guard in (watch, LoopGuard):
+        model = Bare().to(sim.DEVICE)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        guard = make_guard(model, optimizer)
+        for sim.STATE.is_capturing in (False, True, True, False):  # a wait raises while it is true
+            before = model.head.bias.host_values.clone()
+            optimizer.zero_grad()
+            guard.backward(model.loss, batch) if make_guard is LoopGuard else model.loss(batch).backward()
+            optimizer.step()
+            assert not torch.equal(model.head.bias.host_values, before)
+        guard.close()
+
+    class Captures(ManualNet):
+        def training_step(self, batch, batch_idx):
+            sim.STATE.is_capturing = batch_idx == 1
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+            sim.STATE.is_capturing = False
+
+    assert train(sim, Captures(optimizer=torch.optim.SGD), make_batches(3), NaNGuard()).global_step == 3
+    assert ["are NOT guarded" in message for message in sim.said] == [True] * 3

@@ -1,5 +1,7 @@
 """The console, notebooks, and keeping the user's text as text."""
 
+import shlex
+
 import nbformat
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -8,6 +10,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from torch import nn
 
 from lightning_nanguard import NaNGuard
+from lightning_nanguard.base.text import shell_command
 from tests.support.boards import alerts_in, events_in
 from tests.support.helpers import ROOT, Net, culprit_line, fit, make_batches
 
@@ -78,3 +81,12 @@ def test_notebook_shows_the_line_of_the_cell(monkeypatch):
     NotebookClient(notebook, timeout=120).execute()
     (page,) = (output.data["text/html"] for output in notebook.cells[0].outputs if "data" in output)
     assert "return (weight * (batch &lt; 1)).sqrt().sum()    (Cell In[1], line 5)" in page
+
+
+def test_command_is_quoted_for_the_shell_of_its_system():
+    words = ["replay", r"C:\runs\a.bundle", "my runs\\", "a&b's", "%PATH%"]
+    assert shlex.split(shell_command(words, is_windows=False)) == words
+    assert (
+        shell_command(words, is_windows=True)
+        == r"""replay C:\runs\a.bundle "my runs\\" "a&b's" ""^%"PATH"^%"" """.strip()
+    )

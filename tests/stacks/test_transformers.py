@@ -9,6 +9,7 @@ import torch
 from lightning_nanguard import NaNGuard, TransformersGuard, replay
 from lightning_nanguard._compat import transformers as compat
 from lightning_nanguard.base.host import loss_from_model
+from lightning_nanguard.hosts.huggingface.transformers_host import why_not_covered
 from tests.support.boards import alerts_in, events_in
 from tests.support.helpers import assert_identical
 from tests.support.ranks import assert_same_on_both, on_two_ranks
@@ -147,6 +148,25 @@ def test_alert_reaches_tensorboard_and_the_bundle_replays():
     assert replay(guard.incidents[0].bundle, model, lambda batch: loss_from_model(model, batch)).culprit.op == "sqrt"
 
 
+def test_integration_that_counts_its_calls_gets_the_scalars_with_the_trainers_own_log():
+    from transformers.integrations import DVCLiveCallback
+
+    class Live(DVCLiveCallback):
+        def __init__(self):
+            self.calls, self._initialized, self._log_model = [], False, None
+
+        on_train_begin = on_train_end = lambda *args, **kwargs: None
+
+        def on_log(self, args, state, control, logs=None, **kwargs):
+            self.calls.append((state.global_step, logs))
+
+    train("Trainer", make_data(without=range(12, 16)), plain := Live())
+    train("Trainer", make_data(bad=[BAD_SAMPLE]), guarded := Live(), TransformersGuard())
+    assert [step for step, _ in guarded.calls] == [step for step, _ in plain.calls]
+    assert [logs.get("nanguard/skipped_steps") for _, logs in guarded.calls[:3]] == [0, 1, 1]
+    assert "on_log" not in vars(guarded)
+
+
 def test_error_passes_through_and_leaves_no_patch():
     class Fails(require_trainer().TrainerCallback):
         def on_step_end(self, *args, **kwargs):
@@ -164,6 +184,10 @@ def test_what_is_not_covered_is_said_at_the_start():
     trainer.args.optim = "galore_adamw_layerwise"
     with pytest.warns(UserWarning, match="does NOT protect this run"):
         trainer.train()
+
+
+def test_older_transformers_is_told_the_first_version_that_is_covered():
+    assert "5.3 or later" in why_not_covered(object())
 
 
 def test_lightnings_guard_names_the_right_class():

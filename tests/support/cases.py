@@ -3,6 +3,8 @@
 import importlib.util
 import sys
 
+import torch
+
 from lightning_nanguard import NonFiniteError
 from tests.support.helpers import make_trainer
 
@@ -25,6 +27,9 @@ def tensors(model, optimizers=()):
 def train(case, *guard, **overrides):
     model, loader, kwargs = case.build()
     before, gave_up = tensors(model), False
+    for plugin in kwargs.get("plugins", ()):  # a case that has a scaler makes it for the CPU
+        plugin.device = overrides.get("accelerator", "cpu")
+        plugin.scaler = torch.amp.GradScaler(plugin.device, plugin.scaler.get_scale())
     trainer = make_trainer(*kwargs.pop("callbacks", []), *guard, **kwargs | overrides)
     try:
         trainer.fit(model, loader)

@@ -108,7 +108,16 @@ def loader(batches):
 
 def make_trainer(*callbacks, **kwargs):
     defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "use_distributed_sampler": False}
+    if kwargs.get("accelerator") == "sim":
+        kwargs |= sys.modules["tests.support.simulated_device"].settings(kwargs.get("precision"))
     return L.Trainer(**QUIET | defaults | kwargs, callbacks=list(callbacks))
+
+
+def make_fabric(accelerator, precision):
+    settings = {"accelerator": accelerator, "devices": 1, "precision": precision}
+    if accelerator == "sim":
+        settings |= sys.modules["tests.support.simulated_device"].settings(precision, L.fabric)
+    return L.Fabric(**settings)
 
 
 def fit(model, batches, *callbacks, val=None, ckpt_path=None, **kwargs):

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-import lightning as L
 import pytest
 import torch
 
@@ -20,6 +19,7 @@ from tests.support.helpers import (
     assert_identical,
     ema,
     loader,
+    make_fabric,
     make_trainer,
     scaler,
     state_of,
@@ -217,6 +217,8 @@ class TransformersHarness:
 
     def __init__(self, device, **options):
         self.options = options | {"use_cpu": device == "cpu"}
+        if device == "sim":  # transformers knows which devices have bfloat16, and this is none of them
+            self.options.pop("bf16", None)
         self.window = options.get("gradient_accumulation_steps", 1)
 
     def train(self, batches, guard=None, epochs=1, dropout=0.0, damage=None, resume=None):
@@ -282,7 +284,7 @@ def trainer(device, scaled=False, model=Net, optimizer=None, callbacks=list, **o
 
 def loop(device, kind=Loop, fabric=None, **options):
     def make_options():
-        made = {} if fabric is None else {"fabric": L.Fabric(accelerator=device, devices=1, precision=fabric)}
+        made = {} if fabric is None else {"fabric": make_fabric(device, precision=fabric)}
         return {"device": device, **options, **made}
 
     return LoopHarness(kind, make_options)

@@ -28,7 +28,7 @@ def fresh_accelerate():
 def give_scaler(accelerator, scale):
     """Accelerate makes no GradScaler on a CPU, so give it the one that it would make on a GPU."""
     accelerator.state._mixed_precision, accelerator.native_amp = "fp16", True
-    accelerator.scaler = torch.amp.GradScaler("cpu", scale, growth_interval=3)
+    accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, scale, growth_interval=3)
 
 
 def require_trainer():
@@ -75,7 +75,8 @@ def train_with_transformers(batches, guard, epochs, dropout, damage, resume, sca
     transformers = require_trainer()
     from lightning_nanguard import TransformersGuard
 
-    model, error = NetWithLoss(dropout=dropout), None
+    arguments = training_arguments(num_train_epochs=epochs + bool(resume), **options)
+    model, error = NetWithLoss(dropout=dropout).to(arguments.device), None
 
     class Hands(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
@@ -95,7 +96,7 @@ def train_with_transformers(batches, guard, epochs, dropout, damage, resume, sca
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     trainer = Trainer(
         model,
-        training_arguments(num_train_epochs=epochs + bool(resume), **options),
+        arguments,
         train_dataset=samples,
         optimizers=(optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)),
         callbacks=[Hands(), *([guard] if guard else [])],

@@ -7,9 +7,6 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 
-import torch
-from torch import Tensor
-
 from lightning_nanguard.diagnosis.attempts import Attempt, Variation, attempt
 from lightning_nanguard.diagnosis.findings import Patch
 from lightning_nanguard.diagnosis.patches.source import SourceFile
@@ -35,8 +32,8 @@ def find_patch(origin: Origin, scene: Scene, guilty_rank: int) -> Patch | None:
         edit = nullcontext if source is None else partial(source.running, edited)
         if not passes(scene, Variation(trace=False, with_earlier_batches=True, runs_to_end=True, with_edit=edit)):
             continue
-        before = before or attempt(good_scene, Variation(trace=False, keeps_gradients=True))
-        after = attempt(good_scene, Variation(trace=False, keeps_gradients=True, with_edit=edit))
+        before = before or attempt(good_scene, Variation(trace=False, sketches_gradients=True))
+        after = attempt(good_scene, Variation(trace=False, sketches_gradients=True, with_edit=edit))
         if not ranks.any(not _are_alike(before, after)):
             return ranks.gather(None if source is None else source.patch(edited))[guilty_rank]
         if (tests := tests + 1) == MAX_GOOD_BATCH_TESTS:
@@ -64,13 +61,12 @@ def _are_alike(before: Attempt, after: Attempt) -> bool:
     """Say whether two replays of a good batch differ by no more than rounding."""
     if any(result.check is not None or result.error is not None for result in (before, after)):
         return False
-    same_loss = math.isclose(before.loss, after.loss, rel_tol=1e-3 if before.uses_half else 1e-5)
-    return same_loss and all(map(partial(_is_close, before.uses_half), before.gradients, after.gradients))
-
-
-def _is_close(is_half: bool, before: Tensor | None, after: Tensor | None) -> bool:
-    if before is None or after is None:
-        return before is after
-    wide = torch.promote_types(before.dtype, torch.float32)
-    before, after = before.to_dense().to(wide), after.to_dense().to(wide)
-    return bool((before - after).norm() <= (1e-2 if is_half else 1e-4) * before.norm() + 1e-9)
+    if not math.isclose(before.loss, after.loss, rel_tol=1e-3 if before.uses_half else 1e-5):
+        return False
+    tolerance = 1e-2 if before.uses_half else 1e-4
+    # A gradient that is 0 in exact arithmetic, such as that of a bias before BatchNorm, holds only the others' noise.
+    noise = 0.1 * tolerance * math.hypot(*(value for sketch in before.sketches for value in sketch or ())) + 1e-9
+    return all(
+        old is new if old is None or new is None else math.dist(old, new) <= tolerance * math.hypot(*old) + noise
+        for old, new in zip(before.sketches, after.sketches, strict=True)
+    )

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_nanguard.base.tensors import Kind, first_index_of
+from lightning_nanguard.base.tensors import LARGE_BYTES, Kind, first_index_of
 from lightning_nanguard.diagnosis.tracing.operands import Operand
 from lightning_nanguard.diagnosis.tracing.sites import Site
 from lightning_nanguard.rerun.dispatch import storage_of
@@ -67,9 +67,13 @@ class Origin:
         self.dtype, self.shape = dtype, tuple(bad.shape)
         self.first_index = first_index_of(bad)
         self.bad_along = [
-            tuple(i for i, flag in enumerate(bad.movedim(dim, 0).reshape(size, -1).any(1).tolist()) if flag)
-            for dim, size in enumerate(bad.shape[:2])
+            tuple(i for i, flag in enumerate(_any_along(bad, dim).tolist()) if flag) for dim in range(min(bad.dim(), 2))
         ]
+
+
+def _any_along(flags: Tensor, dim: int) -> Tensor:
+    others = [other for other in range(flags.dim()) if other != dim]
+    return flags.amax(others) if others and flags.numel() else flags
 
 
 class Origins:
@@ -104,6 +108,11 @@ class Origins:
     def has_label(self, tensor: Tensor) -> bool:
         return (storage := storage_of(tensor)) is not None and storage in self._labels
 
+    def may_hold_fault(self, values: Tensor) -> bool:
+        """Say whether a tensor's label names anything but a mask, without looking at its elements."""
+        label = self.label_of(values)
+        return not isinstance(label, int) or (label > 0 and not self[label].is_mask)
+
     def label_of(self, values: Tensor) -> Label:
         """Return the label of a real strided tensor; 0 where it is unknown."""
         storage = storage_of(values)
@@ -136,8 +145,14 @@ class Origins:
         if isinstance(label, int):
             return [label]
         assert bad is not None
-        # The smallest and the largest are nearly always all there is, and cost far less than unique().
+        if label.nbytes > LARGE_BYTES:  # in halves, since selecting elements takes many times their size
+            longest = max(range(label.dim()), key=label.size)
+            halves = zip(label.chunk(2, longest), bad.chunk(2, longest), strict=True)
+            return sorted({number for half in halves for number in self.numbers_in(*half)})
         present = label[bad]
+        if not present.numel():
+            return []
+        # The smallest and the largest are nearly always all there is, and cost far less than unique().
         low, high = (int(bound) for bound in present.aminmax())
         if high - low <= 1 or bool(((present == low) | (present == high)).all()):
             return sorted({low, high})

@@ -5,7 +5,8 @@ without any of them was born here. What comes out the same with only one origin'
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,16 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard._compat.torch import tree_map
-from lightning_nanguard.base.tensors import comparable, nonfinite, real_values, with_strides_of
+from lightning_nanguard.base.tensors import (
+    LARGE_BYTES,
+    comparable,
+    nonfinite,
+    nonfinite_kind,
+    real_values,
+    size_in_bytes,
+    unexpanded,
+    with_strides_of,
+)
 from lightning_nanguard.diagnosis.tracing.origins import Label, Origin, Origins
 from lightning_nanguard.rerun.asserts import refuse_invalid_arguments
 from lightning_nanguard.rerun.dispatch import OpInfo, tensors_of, written_tensors
@@ -54,6 +64,32 @@ class Taint:
         return with_strides_of(self.operand, operand)
 
 
+@contextmanager
+def made_harmless(tensor: Tensor) -> Iterator[None]:
+    """Replace a tensor's non-finite values in its own memory during a block, which takes less room than a copy."""
+    values = unexpanded(real_values(tensor.data))
+    tests = {math.nan: values.isnan, math.inf: values.isposinf, -math.inf: values.isneginf}
+    places = [(number, found) for number, test in tests.items() if (found := test()).any()]
+    try:
+        values.nan_to_num_(HARMLESS, HARMLESS, HARMLESS)
+        yield
+    finally:
+        for number, found in places:
+            values.masked_fill_(found, number)
+
+
+def only_passes_on(op: Any, info: OpInfo, args: Any, kwargs: Any, tainted: list[Tensor]) -> bool:
+    """Say whether an op's result is finite without the non-finite values of these operands, so that it makes none."""
+    try:
+        with ExitStack() as stack:
+            for tensor in tainted:
+                stack.enter_context(made_harmless(tensor))
+            refuse_invalid_arguments(op, info.name, args, kwargs)
+            return not any(map(nonfinite_kind, tensors_of(op(*args, **kwargs))))
+    except (RuntimeError, ValueError, IndexError):  # such as a matrix that the substitutes make singular
+        return False
+
+
 def outputs_of(result: Any, written: list[Tensor]) -> list[Tensor]:
     """Return what an op returned or wrote to, each tensor once."""
     return list({id(tensor): tensor for tensor in (*tensors_of(result), *written)}.values())
@@ -73,6 +109,20 @@ class Attribution:
         self.faults = [origin for origin in present if not origin.is_mask]
         self._reruns: dict[frozenset[int], list[Tensor] | None] = {}
 
+    def rule_out_births(self) -> None:
+        """Take note that the op ``only_passes_on`` what it was given, which spares running it again."""
+        self._reruns[frozenset()] = None
+
+    def sole_origin(self, output: Tensor) -> Origin | None:
+        """Return the origin of all an output's non-finite elements, if that is known without a mask of them."""
+        if self._reruns.get(frozenset(), []) is not None or self.masks or not self.faults:
+            return None
+        if [fault.kind for fault in self.faults] == ["NaN"]:
+            return self.faults[0]
+        # In a large tensor it isn't worth the memory to tell one op's infinities from the NaNs that they became.
+        is_one_culprit = len({fault.root.key for fault in self.faults}) == 1
+        return self.faults[0] if is_one_culprit and size_in_bytes(output) > LARGE_BYTES else None
+
     def split(self, position: int, values: Tensor) -> list[tuple[Origin | None, Tensor]]:
         """Divide an output's non-finite elements among their origins. ``None`` stands for this op."""
         remaining = nonfinite(values)
@@ -85,7 +135,7 @@ class Attribution:
             if elements is None or not (elements := elements & remaining).any():
                 return False
             shares.append((origin, elements))
-            remaining = remaining & ~elements
+            remaining = remaining ^ elements
             return not remaining.any()
 
         if claim(None, self._born(position, values)):
@@ -148,6 +198,8 @@ class Attribution:
             args, kwargs = tree_map(substitute, (self.args, self.kwargs))
             refuse_invalid_arguments(getattr(self.op, "__wrapped__", self.op), self.info.name, args, kwargs)
             return outputs_of(self.op(*args, **kwargs), written_tensors(self.info, args, kwargs))
+        except torch.cuda.OutOfMemoryError:  # this says nothing of the op, and must not pass for an answer
+            raise
         except (RuntimeError, ValueError, IndexError):  # such as a matrix that the substitutes make singular
             return None
 

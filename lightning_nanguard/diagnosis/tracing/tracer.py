@@ -24,7 +24,7 @@ from lightning_nanguard.base.tensors import (
 from lightning_nanguard.diagnosis.tracing.kernels import BLANKS, Allocation, launcher_frames, tensors_in_reach
 from lightning_nanguard.diagnosis.tracing.operands import operands_of
 from lightning_nanguard.diagnosis.tracing.origins import Label, Origin, Origins, Source
-from lightning_nanguard.diagnosis.tracing.provenance import Attribution, Taint, outputs_of
+from lightning_nanguard.diagnosis.tracing.provenance import Attribution, Taint, only_passes_on, outputs_of
 from lightning_nanguard.diagnosis.tracing.sites import SiteFinder
 from lightning_nanguard.rerun.dispatch import Lockstep, OpInfo, ReplayMode, generators_given, storage_of, tensors_of
 
@@ -66,7 +66,8 @@ class Tracer(ReplayMode):
         values = real_values(tensor.detach())
         if storage_of(values) in self.made_by:  # a kernel may have written to it since the last op
             self._tensor_taint(_NO_OP, values, values)
-        numbers = self.origins.numbers_in(self.origins.label_of(values), nonfinite(comparable(values)))
+        label = self.origins.label_of(values)
+        numbers = self.origins.numbers_in(label, None if isinstance(label, int) else nonfinite(comparable(values)))
         return [self.origins[number] for number in numbers if number]
 
     def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
@@ -87,6 +88,9 @@ class Tracer(ReplayMode):
         self.last_read = list(filter(can_be_nonfinite, tensors_of(args))) or self.last_read
         before = {id(tensor): tensor.clone() for tensor in written if can_be_nonfinite(tensor)}
         again = self._repeatable(op, args, kwargs) if info.is_random else op
+        # Asked before the op runs, so that its two results never need memory at the same time.
+        faulty = [] if written or info.is_random or info.allocates else self._faulty_operands(args)
+        makes_none = bool(faulty) and only_passes_on(op, info, args, kwargs, faulty)
         result = super().run(op, info, args, kwargs, written)
         if isinstance(result, float) and not math.isfinite(result):
             self._escaped[kind_of(result)] = next((t.numbers[0] for t in self._taints(info, args, kwargs)), 0)
@@ -101,10 +105,19 @@ class Tracer(ReplayMode):
             if before:
                 args, kwargs = tree_map(lambda value: before.get(id(value), value), (args, kwargs))
             call = Attribution(again, info, args, kwargs, taints, self.origins)
+            if makes_none:
+                call.rule_out_births()
             labels = [self._label(call, position, output) for position, output in bad]
             for (_, output), label in zip(bad, labels, strict=True):
                 self.origins.set_label(real_values(output), label)
         return result
+
+    def _faulty_operands(self, args: Any) -> list[Tensor]:
+        """Return the operands that this replay has made, and that are known to hold a fault."""
+        if not self.undo_writes or not self.origins.all:  # a live or sharded step may be using them elsewhere
+            return []
+        labelled = (t for t in tensors_of(args) if self.origins.has_label(t) and storage_of(t) in self.made_by)
+        return [t for t in labelled if t.layout == torch.strided and self.origins.may_hold_fault(real_values(t))]
 
     def _run_collective(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """A collective can't be repeated and may finish later, so its tensors are labelled unseen."""
@@ -157,7 +170,7 @@ class Tracer(ReplayMode):
             bad: Any = taint.bad
             shares = []
             for kind, elements in _by_kind(comparable(operand), bad & (label == 0)):
-                origin = self._origin_of_unlabelled(info, kind, storage_of(live))
+                origin = self._origin_of_unlabelled(info, kind, storage_of(live), operand.grad_fn is not None)
                 if not origin.shape:
                     origin.locate(elements, operand.dtype)
                 shares.append((origin, elements))
@@ -167,7 +180,7 @@ class Tracer(ReplayMode):
             self.origins.set_label(live, taint.label)
         return taint
 
-    def _origin_of_unlabelled(self, info: OpInfo, kind: Kind, storage: Any) -> Origin:
+    def _origin_of_unlabelled(self, info: OpInfo, kind: Kind, storage: Any, has_history: bool) -> Origin:
         if info.name == "lift_fresh":
             if escaped := self._escaped.get(kind):
                 return self.origins[escaped]
@@ -175,7 +188,8 @@ class Tracer(ReplayMode):
             return self._received
         elif storage is not None and storage in self._allocations:
             return self._origin_in_kernel(self._allocations[storage], kind)
-        elif storage is not None and storage in self.made_by and kind != "-Inf":
+        elif storage is not None and (storage in self.made_by or has_history) and kind != "-Inf":
+            # A tensor with a history was computed by ops, and if the replay saw none they ran on another thread.
             return self._outside(info, "unseen", kind)
         return self._outside(info, "external", kind)
 
@@ -207,6 +221,11 @@ class Tracer(ReplayMode):
         return self.origins.add(Origin(source, kind, site, info.name, is_mask=kind != "NaN" and source != "unseen"))
 
     def _label(self, call: Attribution, position: int, output: Tensor) -> Label:
+        if (sole := call.sole_origin(output)) is not None and (sole.site or sole.first_use):
+            if sole.kind != "NaN" and nonfinite_kind(output) == "NaN":
+                site = self.sites.current(call.info.name, self.tick)
+                sole = self.origins.add(Origin("op", "NaN", site, call.info.name, parent=sole))
+            return sole.number
         values = comparable(output)
         shares = []
         for origin, elements in call.split(position, values):
@@ -246,7 +265,7 @@ class Tracer(ReplayMode):
 
 def _by_kind(values: Tensor, elements: Tensor) -> Iterator[tuple[Kind, Tensor]]:
     for kind, found in zip(get_args(Kind), (values.isnan, values.isposinf, values.isneginf), strict=True):
-        if (part := elements & found()).any():
+        if (part := found().logical_and_(elements)).any():
             yield kind, part
 
 

@@ -1,8 +1,11 @@
 """The callbacks that ``report_to`` names, as sinks for the guard's scalars and alerts."""
 
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
+from lightning_nanguard._compat.patching import wrapped
 from lightning_nanguard.reporting.loggers import PICTURE, Alert, Sink, SummaryWriterSink
 
 
@@ -14,8 +17,27 @@ class TensorBoardCallbackSink(SummaryWriterSink):
         return self.logger.tb_writer
 
 
+class NextLogSink(Sink):
+    """Any integration. It gets the scalars with the Trainer's next log, since some count each call as a step."""
+
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger)
+        self._waiting: dict[str, float] = {}
+
+    def scalars(self, values: dict[str, float], step: int) -> None:
+        self._waiting |= values
+
+    def alert(self, alert: Alert, step: int) -> None:
+        pass
+
+    def on_log(self, original: Callable[..., Any], *args: Any, logs: dict[str, Any], **kwargs: Any) -> Any:
+        """Stand in for the integration's ``on_log``."""
+        waiting, self._waiting = self._waiting, {}
+        return original(*args, logs=logs | waiting, **kwargs)
+
+
 class CallbackSink(Sink):
-    """Any integration. It gets the scalars alone, as if the Trainer had logged them."""
+    """An integration that takes the step from the Trainer, and so can be called at any time."""
 
     def __init__(self, logger: Any, trainer: Any) -> None:
         super().__init__(logger)
@@ -24,9 +46,6 @@ class CallbackSink(Sink):
     def scalars(self, values: dict[str, float], step: int) -> None:
         trainer = self.trainer
         self.logger.on_log(trainer.args, trainer.state, trainer.control, model=trainer.model, logs=dict(values))
-
-    def alert(self, alert: Alert, step: int) -> None:
-        pass
 
 
 class WandbCallbackSink(CallbackSink):
@@ -50,8 +69,8 @@ class MLflowCallbackSink(CallbackSink):
             mlflow.log_image(pixels, f"{name}.png")
 
 
-def sinks_of(trainer: Any) -> list[Sink]:
-    """Return a sink for each of a Trainer's integrations."""
+def sinks_of(trainer: Any, patches: ExitStack) -> list[Sink]:
+    """Return a sink for each of a Trainer's integrations. They work until ``patches`` is closed."""
     sinks: list[Sink] = []
     for callback in trainer.callback_handler.callbacks:
         names = {kind.__name__ for kind in type(callback).__mro__ if "transformers.integrations" in kind.__module__}
@@ -62,5 +81,6 @@ def sinks_of(trainer: Any) -> list[Sink]:
         elif "MLflowCallback" in names:
             sinks.append(MLflowCallbackSink(callback, trainer))
         elif names:
-            sinks.append(CallbackSink(callback, trainer))
+            sinks.append(sink := NextLogSink(callback))
+            patches.enter_context(wrapped(callback, "on_log", sink.on_log))
     return sinks

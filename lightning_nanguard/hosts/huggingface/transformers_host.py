@@ -18,7 +18,7 @@ def why_not_covered(trainer: Any) -> str | None:
     """Return why the guard can't protect this Trainer's run, or ``None`` if it can."""
     if trainer is None or not compat.has_known_loop(trainer):
         return (
-            "this version of transformers has another training loop. Upgrade it to 5.27 or later, or use `nanguard run`"
+            "this version of transformers has another training loop. Upgrade it to 5.3 or later, or use `nanguard run`"
         )
     if backend := foreign_backend(trainer.accelerator):
         return f"it covers one process and DDP, and this run uses {backend}"

@@ -75,8 +75,22 @@ class ManualDriver(Driver):
         compat.set_global_step(self.trainer, self.trainer.global_step)
         self.rates.lift()
 
+    def on_loss(self, loss: torch.Tensor) -> None:
+        if not self.engine.stands_aside():
+            super().on_loss(loss)
+
     def on_gradients(self) -> None:
-        self.engine.record_gradients()
+        if not self.engine.stands_aside():
+            self.engine.record_gradients()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if not self.engine.stands_aside():
+            super().before_update(optimizer)
+
+    def optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and self.engine.stands_aside():
+            return original(*args, **kwargs)
+        return super().optimizer_step(original, *args, **kwargs)
 
     def enter_step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         self._is_in_step, self._closure_results = True, []

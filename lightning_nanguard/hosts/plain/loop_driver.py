@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from lightning_nanguard._compat.patching import do_nothing
 from lightning_nanguard._compat.torch import takes_hooks
 from lightning_nanguard.base.batch_copies import copy_for_replay
 from lightning_nanguard.base.model import parameters_of, with_inner_optimizers
@@ -63,15 +64,19 @@ class LoopDriver:
 
     def backward(self, loss_fn: LossFunction, batch: Any, accumulate: bool) -> StepResult:
         host, engine = self.host, self.engine
+        ends_window = not accumulate and (self.accelerator is None or self.accelerator.sync_gradients)
+        if engine.stands_aside():
+            loss = self._forward_and_backward(loss_fn, batch, do_nothing)
+            return StepResult(ends_window and loss is not None, loss)
         host.refuse_uneven_inputs()
         host.step = LossStep(loss_fn, host.model.device, Precision.current(host.model.device), host.syncs_gradients)
         if not self._is_in_closure:
             self._begin_step()
         engine.begin_batch(batch, host.step)
         host.batches += 1
-        loss = self._forward_and_backward(loss_fn, batch)
+        loss = self._run_batch(loss_fn, batch)
         earlier, self._earlier = self._earlier, None
-        if accumulate or (self.accelerator is not None and not self.accelerator.sync_gradients):
+        if not ends_window:
             engine.record_gradients()
             engine.end_batch()
             return StepResult(False, loss, None, earlier, host.is_stopped)
@@ -100,7 +105,7 @@ class LoopDriver:
             batch = copy_for_replay(micro.batch).batch
             self.engine.begin_batch(batch, step, again=micro)
             with step.precision.applied(step.device), self.host.gradient_sync(step.syncs or is_last):
-                loss = self._forward_and_backward(step.loss_fn, batch)
+                loss = self._run_batch(step.loss_fn, batch)
             if not is_last:
                 self.engine.record_gradients()
                 self.engine.end_batch()
@@ -117,27 +122,32 @@ class LoopDriver:
         self.engine.end_batch()
         return incident
 
-    def _forward_and_backward(self, loss_fn: LossFunction, batch: Any) -> Tensor | None:
+    def _run_batch(self, loss_fn: LossFunction, batch: Any) -> Tensor | None:
         if self._holds_zeros:
             self._holds_zeros = False
             self.host.optimizer.zero_grad(set_to_none=True)
         try:
-            loss = loss_in(loss_fn(batch))
-            if loss is None:
-                return None
-            share = loss if self.accelerator is None else loss.detach() / self.accelerator.gradient_accumulation_steps
-            scaled = share if self.host.scaler is None else self.host.scaler.scale(share)
-            self.engine.record_loss(scaled)
-            with without_autocast(loss.device):
-                if self.fabric is None and self.accelerator is None:
-                    scaled.backward()
-                else:
-                    (self.fabric or self.accelerator).backward(loss)
-            return loss.detach()
+            return self._forward_and_backward(loss_fn, batch, self.engine.record_loss)
         except BaseException as error:
             if not self.engine.record_error(error):
                 raise
         return torch.full((), math.nan, device=self.host.model.device)
+
+    def _forward_and_backward(
+        self, loss_fn: LossFunction, batch: Any, on_loss: Callable[[Tensor], None]
+    ) -> Tensor | None:
+        loss = loss_in(loss_fn(batch))
+        if loss is None:
+            return None
+        share = loss if self.accelerator is None else loss.detach() / self.accelerator.gradient_accumulation_steps
+        scaled = share if self.host.scaler is None else self.host.scaler.scale(share)
+        on_loss(scaled)
+        with without_autocast(loss.device):
+            if self.fabric is None and self.accelerator is None:
+                scaled.backward()
+            else:
+                (self.fabric or self.accelerator).backward(loss)
+        return loss.detach()
 
     def _leave_a_zero_gradient(self) -> None:
         """Keep a loop that steps regardless from crashing its scaler, which must find a gradient."""
@@ -155,7 +165,7 @@ class LoopDriver:
             optimizer.register_step_post_hook(self._after_step)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_replaying():
+        if is_replaying() or self.engine.stands_aside():
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is not None and not self._awaits_step:
@@ -181,7 +191,7 @@ class LoopDriver:
         return results[0]
 
     def _after_step(self, *_: Any) -> None:
-        if is_replaying():
+        if is_replaying() or self.engine.stands_aside():
             return
         self.rates.lift()
         if self._after_veto is not None:

@@ -26,12 +26,12 @@ Handler = Callable[..., Any]
 
 @contextmanager
 def listening(listener: Any) -> Iterator[None]:
-    """Send the calls that make up a training step to a listener's handlers, except while it ``is_busy``."""
+    """Send the calls that make up a training step to a listener's handlers, unless it ``stands_aside``."""
     is_compiling = torch.compiler.is_compiling
 
     def on_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Inside compiled code a module's call must stay a part of the graph.
-        if is_compiling() or listener.is_busy:
+        if is_compiling() or listener.is_busy or listener.stands_aside():
             return original(*args, **kwargs)
         return listener.on_call(original, *args, **kwargs)
 
@@ -66,12 +66,15 @@ def listening_to_step(listener: Any, optimizer: Optimizer, handler: Handler) -> 
 
 
 def _unless_busy(listener: Any, handler: Handler) -> Handler:
-    outside_graph = torch.compiler.disable(handler)
+    def unless_capturing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if listener.stands_aside() else handler(original, *args, **kwargs)
+
+    outside_graph = torch.compiler.disable(unless_capturing)
 
     def dispatch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if listener.is_busy:
             return original(*args, **kwargs)
-        return (outside_graph if torch.compiler.is_compiling() else handler)(original, *args, **kwargs)
+        return (outside_graph if torch.compiler.is_compiling() else unless_capturing)(original, *args, **kwargs)
 
     return dispatch
 

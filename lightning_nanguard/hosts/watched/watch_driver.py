@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanguard._compat.torch import version_of
-from lightning_nanguard.base.batch_copies import BatchCopier, BatchCopy
+from lightning_nanguard.base.batch_copies import BatchCopy
 from lightning_nanguard.base.model import parameters_of
 from lightning_nanguard.base.rng import GlobalGenerators, RandomState
 from lightning_nanguard.checks.reading import Reading
@@ -62,9 +62,11 @@ class WatchDriver:
         """Of each fed optimizer's first gradient, after the last backward pass."""
         self._partners: list[Optimizer] = []
         """The optimizers that share the last verdict, and have yet to step."""
+        self._sparse: set[Tensor] = set()
+        """The parameters whose gradients were sparse in the last bad step."""
         self._is_in_closure = False
         self._inside_ddp = {id(m) for wrapper in host.model.data_parallel_wrappers() for m in wrapper.module.modules()}
-        self._copier, self._generators, self._movers = BatchCopier(), GlobalGenerators(), EarlyMovers()
+        self._generators, self._movers = GlobalGenerators(), EarlyMovers()
 
     # The forward pass
 
@@ -82,7 +84,7 @@ class WatchDriver:
         self._call_count += 1
         if self._call_count > MAX_CALLS:
             return None
-        micro = MicroBatch.capture(batch_of(args, kwargs), host.position, self._random_state(), self._copier)
+        micro = MicroBatch.capture(batch_of(args, kwargs), host.position, self._random_state(), self.engine.copier)
         self.calls.append(Call(module, len(args), bool(kwargs), micro))
         return self.calls[-1]
 
@@ -153,6 +155,7 @@ class WatchDriver:
         self._window.append(step)
         self.calls, self._call_count, self._is_in_batch = [], 0, False
         if reading.is_bad:
+            self._sparse = {p for p in reading.parameters if p.grad is not None and p.grad.is_sparse}
             self._keep_evidence(micro, step, loss, reading)
         else:
             step.forget_gradients()
@@ -162,8 +165,11 @@ class WatchDriver:
         """Note what is about to be lost of a bad batch, and keep its gradients from the loop's own code."""
         step.scale, step.has_bad_loss = reading.scale, loss is not None and not math.isfinite(reading.losses[-1])
         bad = [reading.parameters[index].grad for index in reading.bad_gradients]
-        with self.reporter.shielded("trace a live step"):
-            micro.live_trace = self.trace.explain(loss, [g for g in bad if g is not None], len(reading.parameters))
+        if not any(
+            len(wrapper.device_ids) > 1 for wrapper in self.host.model.threaded_wrappers
+        ):  # a trace sees one thread
+            with self.reporter.shielded("trace a live step"):
+                micro.live_trace = self.trace.explain(loss, [g for g in bad if g is not None], len(reading.parameters))
         with self.reporter.shielded("find the samples of a batch"):
             micro.draw = self.served.draw_of(micro.batch)
         # Under a scaler the loop expects overflows, and the scaler has to see them.
@@ -227,7 +233,7 @@ class WatchDriver:
 
     def _end_step(self, is_applied: bool) -> None:
         host = self.host
-        had_gradient = [] if is_applied else [(p, p.grad) for o in host.fed for p in parameters_of(o)]
+        had_gradient = [] if is_applied or self._reading is None else self._reading.parameters
         self._window, self._reading, self._is_in_batch, self.followers.are_held = [], None, False, not is_applied
         self.calls, self._call_count = [], 0
         try:
@@ -236,8 +242,11 @@ class WatchDriver:
             host.fed = []
             host.steps += 1
             host.updates += 1 if is_applied else 0
-            for parameter, gradient in had_gradient:  # the loop may go on to read them
-                parameter.grad = None if gradient is None else gradient.detach().zero_()
+            for parameter in had_gradient:  # the loop may go on to read them
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(
+                        parameter, layout=torch.sparse_coo if parameter in self._sparse else None
+                    )
         self.engine.end_batch()
 
 

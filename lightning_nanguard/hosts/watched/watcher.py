@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_nanguard._compat.loaders import record_indices, remember_loader, stop_recording
 from lightning_nanguard._compat.torch import is_compiled, is_joining
+from lightning_nanguard.base.devices import is_capturing
 from lightning_nanguard.base.model import ModelLike, parameters_of, with_inner_optimizers
 from lightning_nanguard.diagnosis.live import LiveTrace
 from lightning_nanguard.engine.claims import standing_in
@@ -93,6 +94,16 @@ class Watcher:
     def verify(self) -> Incident | None:
         with self._busy(), self._trace.paused():
             return None if self.driver is None else self.driver.engine.barrier(Barrier.CHECKPOINT)
+
+    def stands_aside(self) -> bool:
+        """Say whether a graph is being captured, during which the loop's calls must only be passed on."""
+        if self.driver is not None:
+            is_capture = self.driver.engine.stands_aside()
+        elif is_capture := any(is_capturing(p.device) for o in self.optimizers for p in parameters_of(o)[:1]):
+            self._give_up("It captures a graph before its first step.")
+        if is_capture:
+            self._trace.pause()
+        return is_capture
 
     @contextmanager
     def _busy(self) -> Iterator[None]:

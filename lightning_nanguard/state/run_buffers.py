@@ -1,0 +1,130 @@
+"""The buffers of a live run, whose large ones are copied on each step only once they have been seen to change."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard._compat.torch import version_of
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.tensors import LARGE_BYTES, can_be_nonfinite, is_large_block
+from lightning_nanguard.state.buffers import SavedBuffers
+
+REVIEW_EVERY = 100
+"""Torch doesn't count a write through ``.data``. So the contents are compared after one step, and then this often."""
+_FEWEST_ELEMENTS = LARGE_BYTES // 16  # a quick test that small buffers fail, whatever their dtype
+_COLUMNS = 509  # a prime, so that moving rows of any usual length changes the sums
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """Return sums of a contiguous tensor's bits, without waiting for its device."""
+    data = tensor.detach().reshape(-1).view(torch.uint8)
+    start = -data.storage_offset() % 8
+    end = start + (len(data) - start) // (8 * _COLUMNS) * 8 * _COLUMNS
+    sums = data[start:end].view(torch.int64).view(-1, _COLUMNS).sum(0)
+    return torch.cat([data[:start], sums.view(torch.uint8), data[end:]])
+
+
+class _StillBuffer:
+    """A large buffer that has not changed so far. A float one has a copy on the host, since a step could spoil it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self._writes = tensor, _writes_to(tensor)
+        self.checksum = self._at_start = _checksum(tensor)
+        self.copy = tensor.detach().to("cpu", copy=True) if can_be_nonfinite(tensor) else None
+
+    def has_changed(self, compares: bool) -> bool:
+        """Say whether it was written to. If that ``compares`` the contents too, it waits for the device."""
+        if _writes_to(self.tensor) != self._writes:
+            return True
+        return compares and not torch.equal(_checksum(self.tensor), self.checksum)
+
+    def begin_step(self) -> None:
+        """Note the contents on the device, so that a dropped step can tell whether the copy was still right."""
+        if self.copy is not None and not self.tensor.is_cpu:
+            self._at_start = _checksum(self.tensor)
+
+    def values_at_start(self) -> Tensor | None:
+        if self.copy is None or not torch.equal(self._at_start, self.checksum):
+            return None
+        return self.copy.to(self.tensor.device)
+
+
+def _writes_to(tensor: Tensor) -> tuple[int, int]:
+    return 0 if tensor.is_inference() else version_of(tensor), tensor.data_ptr()
+
+
+class RunBuffers(SavedBuffers):
+    """Saves the buffers before each step. ``on_lost`` gets the name of one that a dropped step can't get back."""
+
+    def __init__(self, model: ModelIndex, on_lost: Callable[[str], None]) -> None:
+        super().__init__(model)
+        self.on_lost = on_lost
+        self._watched: dict[str, _StillBuffer] = {}
+        self._changing: set[str] = set()
+        self._just_replaced: set[str] = set()
+        self._lost: list[str] = []
+        self._captures = 0
+
+    def _find_still(self, live: list[Tensor | None]) -> set[int]:
+        large = [
+            (i, self._name(i), buffer)
+            for i, buffer in enumerate(live)
+            if buffer is not None and buffer.numel() > _FEWEST_ELEMENTS and is_large_block(buffer)
+        ]
+        earlier, replaced_before = self._watched, self._just_replaced
+        self._watched, self._just_replaced, self._lost = {}, set(), []
+        for _, name, buffer in large:
+            if name not in self._changing:
+                self._watch(name, buffer, earlier.get(name), name in replaced_before)
+        self._captures += 1
+        self.model.still_buffer_names = self._watched.keys()
+        return {i for i, name, _ in large if name in self._watched}
+
+    def _watch(self, name: str, buffer: Tensor, known: _StillBuffer | None, was_just_replaced: bool) -> None:
+        """Go on watching a large buffer, or have it copied on each step from now on."""
+        if known is None:
+            known, has_changed = _StillBuffer(buffer), False
+        elif known.tensor is buffer:
+            is_free_to_compare = buffer.is_cpu and known.copy is not None
+            has_changed = known.has_changed(is_free_to_compare or self._captures % REVIEW_EVERY == 1)
+        else:  # moving a model to another device replaces its buffers, but not step after step
+            self._just_replaced.add(name)
+            known, has_changed = _StillBuffer(buffer), was_just_replaced
+        if has_changed:
+            self._changing.add(name)
+        else:
+            known.begin_step()
+            self._watched[name] = known
+
+    def notice_changes(self) -> None:
+        """Find the large buffers that the running step was the first to change. Call this before any replay."""
+        for i in sorted(self._still):
+            name = self._name(i)
+            if name in self._watched and self._watched[name].has_changed(compares=True):
+                values = self._watched.pop(name).values_at_start()
+                self._changing.add(name)
+                if values is None:
+                    self._lost.append(name)
+                else:
+                    self._copies[i] = values
+                    self._layout = [None]  # so that the next capture plans its copies afresh
+
+    def before_drop(self) -> None:
+        """Get ready to restore the buffers of a dropped step, and say which ones that will miss."""
+        self.notice_changes()
+        while self._lost:
+            self.on_lost(self._lost.pop())
+
+    def values(self) -> dict[str, Tensor]:
+        return {name: values for name, values in super().values().items() if name not in self._lost}
+
+    def spoiled(self) -> list[str]:
+        self.notice_changes()
+        return super().spoiled()
+
+    def forget(self) -> None:
+        """Start afresh, since the user has loaded other values or the run has ended."""
+        self._watched.clear()
+        self._changing.clear()
+        self._captures = 0
