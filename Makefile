@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 PYTEST := "$(BIN)/python" -m pytest
 
-.PHONY: demo test lint bench soak test-deepspeed test-s3 test-libraries test-trl test-large test-pretrained test-oldest test-newest gpu packages screenshot
+.PHONY: demo test test-long test-all lint bench soak test-deepspeed test-s3 test-libraries test-trl test-large test-pretrained test-oldest test-newest gpu packages screenshot
 
 $(VENV)/.nanguard-base:
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
@@ -20,8 +20,15 @@ $(VENV)/.nanguard-with-%: pyproject.toml $(VENV)/.nanguard-base
 demo: $(VENV)/.nanguard-with-demo
 	"$(BIN)/python" examples/demo.py
 
+BOTH_CORES := --numprocesses 2 --dist worksteal
 test: $(VENV)/.nanguard-with-test
-	$(PYTEST) --numprocesses 2 --dist worksteal
+	$(PYTEST) $(BOTH_CORES) -m "not slow and not long"
+
+test-long: $(VENV)/.nanguard-with-test
+	$(PYTEST) $(BOTH_CORES) -m "long and not slow"
+	$(PYTEST) $(BOTH_CORES) --simulated -k "sim and not simulated" tests/device tests/test_cases.py tests/test_promises.py
+
+test-all: test test-long
 
 lint: $(VENV)/.nanguard-with-lint
 	"$(BIN)/ruff" check .
@@ -57,10 +64,10 @@ test-libraries:
 	"$(LIBRARIES)/bin/python" -m pytest -m slow tests/test_libraries.py
 
 test-trl: $(VENV)/.nanguard-with-test $(VENV)/.nanguard-with-trl
-	$(PYTEST) -m slow tests/stacks
+	$(PYTEST) -m slow tests/adapters
 
 test-large: $(VENV)/.nanguard-with-test
-	$(PYTEST) -m slow tests/harm
+	$(PYTEST) -m slow tests/rerun
 
 test-pretrained: $(VENV)/.nanguard-with-test
 	$(PYTEST) -m slow tests/test_pretrained.py
@@ -77,10 +84,10 @@ test-oldest:
 	test -x "$(OLDEST)/bin/python" || $(PYTHON) -m venv "$(OLDEST)"
 	"$(OLDEST)/bin/python" -m pip install --quiet --editable ".[test]" \
 		"torch==2.4.*" "lightning==2.4.0" "pytorch-lightning==2.4.0" "transformers<5"
-	"$(OLDEST)/bin/python" -m pytest --numprocesses 2 --dist worksteal
+	"$(OLDEST)/bin/python" -m pytest $(BOTH_CORES)
 
 NEWEST ?= .venv-newest
 test-newest:
 	test -x "$(NEWEST)/bin/python" || $(PYTHON) -m venv "$(NEWEST)"
 	"$(NEWEST)/bin/python" -m pip install --quiet --upgrade torch lightning pytorch-lightning --editable ".[test]"
-	"$(NEWEST)/bin/python" -m pytest --numprocesses 2 --dist worksteal
+	"$(NEWEST)/bin/python" -m pytest $(BOTH_CORES)

@@ -14,8 +14,8 @@ from benchmarks.overhead import Module, fit
 from benchmarks.timing import DEVICE, Row, now, paired, ratio, seconds
 from lightning_nanguard import LoopGuard, NaNGuard
 from lightning_nanguard.base.tensors import size_in_bytes
-from lightning_nanguard.diagnosis.attempts import reproduce
 from lightning_nanguard.engine.engine import Barrier
+from lightning_nanguard.rerun.replayer import Replayer
 from lightning_nanguard.rerun.scene import Scene
 
 
@@ -35,9 +35,9 @@ def state_of(workload: models.Workload, optimizer: torch.optim.Optimizer) -> lis
 def snapshots() -> Iterator[Row]:
     workload = models.distilgpt2(DEVICE)
     guard, optimizer = trained(workload)
-    engine, state = guard._engine, state_of(workload, optimizer)
+    engine, state = guard._session.engine, state_of(workload, optimizer)
     copies = [torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda) for tensor in state]
-    store = engine._keeper.snapshots
+    store = engine._rollbacks.snapshots
 
     def snapshot() -> None:
         guard.verify()
@@ -62,11 +62,11 @@ def snapshots() -> Iterator[Row]:
 
 def scene_of(guard: LoopGuard, workload: models.Workload, batch: object) -> Scene:
     """Run a bad step up to its verdict."""
-    engine, optimizer = guard._engine, guard._host.optimizer
+    engine, optimizer = guard._session.engine, guard._host.optimizer
     engine.barrier(Barrier.RELOAD)
     optimizer.zero_grad()
     guard.backward(workload.loss_fn, batch, accumulate=True)
-    return engine._responder._scene(engine._update, 0)
+    return engine._examiner.replayer(engine._update, 0).scene
 
 
 def bundles() -> Iterator[Row]:
@@ -79,7 +79,7 @@ def bundles() -> Iterator[Row]:
         torch.save([workload.model.state_dict(), workload.batch], "plain.pt")
         os.remove("plain.pt")
 
-    saver, savepoint = guard._engine._responder.bundles, guard._engine._update.savepoint
+    saver, savepoint = guard._session.engine._responder.bundles, guard._session.engine._update.savepoint
 
     def bundle() -> None:
         packed = saver.pack(incident, scene, savepoint, saver.plan(scene))
@@ -122,7 +122,7 @@ def diagnosis_of_model(name: str, workload: models.Workload) -> Iterator[Row]:
     step_peak = resident + peak_bytes(step)
     scene = scene_of(trained(workload)[0], workload, workload.spoiled(0))
     gradients = sum(size_in_bytes(parameter.grad) for parameter in workload.model.parameters())
-    peak = (resident + gradients + peak_bytes(lambda: reproduce(scene))) / step_peak
+    peak = (resident + gradients + peak_bytes(Replayer(scene).reproduce)) / step_peak
     memory = f"{peak:.2f} times a step's ({step_peak / 1e9:.2f} GB)"
     yield Row(f"{name}, peak memory of a traced replay", memory, "at most 2", peak <= 2)
 

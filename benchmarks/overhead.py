@@ -72,7 +72,7 @@ def snapshot_seconds(engine: Engine) -> float:
 
     def snapshot() -> None:
         engine.barrier(Barrier.CHECKPOINT)
-        engine._keeper.snapshots.take()
+        engine._rollbacks.snapshots.take()
 
     return statistics.median([seconds(snapshot) for _ in range(7)][4:])
 
@@ -85,14 +85,15 @@ def side_by_side(module: Module, batch: Any, others: Sequence[str], rounds: int,
     times: Times = {name: [] for name in ("guard", "plain", *others)}
 
     def schedule() -> Iterator[None]:
-        driver = guard._driver
-        snapshot = snapshot_seconds(driver.engine) / SNAPSHOT_EVERY  # this also warms up the memory that they reuse
+        adapter = guard._adapter
+        snapshot = snapshot_seconds(adapter.engine) / SNAPSHOT_EVERY  # this also warms up the memory that they reuse
         rng = random.Random(0)  # shuffled, or one variant would always inherit the caches of another
         for name in (name for _ in range(rounds) for name in rng.sample(list(times), len(times))):
-            driver.uninstall()
+            adapter.patches.close()
+            adapter.checkpoint_patch.close()
             module.trainer.callbacks = callbacks[name]
             if name == "guard":
-                driver.install()
+                adapter.install()
             torch.set_anomaly_enabled(name == "anomaly")
             yield from [None] * (steps // 2)  # to settle
             start = now()

@@ -13,25 +13,22 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_nanguard._compat import lightning as compat
-from lightning_nanguard._compat.lightning import Trainer
-from lightning_nanguard._compat.lightning_imports import callback_classes
+from lightning_nanguard._compat.lightning import Trainer, callback_classes
+from lightning_nanguard.adapters.lightning import spawn
+from lightning_nanguard.adapters.lightning.adapter import LightningAdapter
+from lightning_nanguard.adapters.lightning.deepspeed import DeepSpeedAdapter
+from lightning_nanguard.adapters.lightning.evaluation import EvaluationAdapter, MetricCheck
+from lightning_nanguard.adapters.lightning.host import LoaderTracker, default_folder
+from lightning_nanguard.adapters.lightning.manual import ManualAdapter
+from lightning_nanguard.adapters.sinks import sink_for
 from lightning_nanguard.base.model import ModelIndex
-from lightning_nanguard.base.options_file import read_options
 from lightning_nanguard.checks.poison import StateCheck
-from lightning_nanguard.engine.engine import Engine
-from lightning_nanguard.hosts.lightning import spawn
-from lightning_nanguard.hosts.lightning.driver import Driver
-from lightning_nanguard.hosts.lightning.evaluation_driver import EvaluationDriver
-from lightning_nanguard.hosts.lightning.folders import default_folder
-from lightning_nanguard.hosts.lightning.loaders import LoaderWatch
-from lightning_nanguard.hosts.lightning.monitors import MetricWatch
-from lightning_nanguard.hosts.lightning.strategies import driver_for
-from lightning_nanguard.hosts.loggers import sink_for
+from lightning_nanguard.engine.session import Guard, Session, claim
 from lightning_nanguard.incident import Incident, NonFiniteError
 from lightning_nanguard.ledger import MAX_INCIDENTS, Ledger
-from lightning_nanguard.options import Action, Options, Repair
+from lightning_nanguard.options import Action, Options, RepairName, read_options
 from lightning_nanguard.reporting import console
-from lightning_nanguard.reporting.files import EVALUATION_JOURNAL, JOURNAL, Folder
+from lightning_nanguard.reporting.files import EVALUATION_JOURNAL, Folder
 from lightning_nanguard.reporting.reporter import Reporter, load_ledger
 
 if TYPE_CHECKING:
@@ -48,7 +45,7 @@ else:
 _RUNTIME_ATTRIBUTES = (
     "_options",
     "_ledger",
-    "_driver",
+    "_adapter",
     "_metrics",
     "_evaluation",
     "_eval_incidents",
@@ -60,7 +57,7 @@ _RUNTIME_ATTRIBUTES = (
 )
 
 
-class NaNGuard(_Callback):
+class NaNGuard(Guard, _Callback):
     """Check each step for NaN and Inf, drop or roll back a bad one, and name its cause.
 
     Args:
@@ -101,7 +98,7 @@ class NaNGuard(_Callback):
         snapshot_every: int = 100,
         snapshot_memory_gb: float | None = None,
         spikes: bool = False,
-        repair: bool | Repair | list[Repair] = False,
+        repair: bool | RepairName | list[RepairName] = False,
         diagnose: bool | Literal["auto"] = "auto",
         save_bundles: bool = True,
         dirpath: str | Path | None = None,
@@ -121,9 +118,9 @@ class NaNGuard(_Callback):
             dirpath=dirpath,
         )
         self._ledger = Ledger()
-        self._driver: Driver | None = None
-        self._metrics: MetricWatch | None = None
-        self._evaluation: EvaluationDriver | None = None
+        self._adapter: LightningAdapter | None = None
+        self._metrics: MetricCheck | None = None
+        self._evaluation: EvaluationAdapter | None = None
         self._eval_incidents: deque[Incident] = deque(maxlen=MAX_INCIDENTS)
         self._patches = ExitStack()
         """Those that last from ``setup`` to ``teardown``."""
@@ -132,17 +129,9 @@ class NaNGuard(_Callback):
         spawn.address_of(self._ledger)
 
     @property
-    def incidents(self) -> Sequence[Incident]:
-        """The incident of each bad step, oldest first. Beyond 256, old repeats make room."""
-        return list(self._ledger.incidents)
-
-    @property
     def eval_incidents(self) -> Sequence[Incident]:
         """One for each culprit in this rank's validation, test and prediction steps. They change nothing."""
         return list(self._eval_incidents)
-
-    def on_incident(self, incident: Incident) -> None:
-        """Override this to act on each incident. It is called on every rank, after the recovery."""
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         """Refuse a ``transformers.Trainer``, the only caller of this hook."""
@@ -161,7 +150,7 @@ class NaNGuard(_Callback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._driver is None:  # in the middle of a fit it is the Tuner, returning to its own checkpoint
+        if self._adapter is None:  # in the middle of a fit it is the Tuner, returning to its own checkpoint
             load_ledger(self._ledger, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -187,54 +176,58 @@ class NaNGuard(_Callback):
         if stage == "fit":
             self._finish()
             self._ledger.forget_repairs()  # the optimizers will be new, and perhaps the model
-        if self._driver is None:  # else this is an evaluation from inside a fit, whose patches serve it too
+        if self._adapter is None:  # else this is an evaluation from inside a fit, whose patches serve it too
             self._watch_evaluation(trainer)
 
     def _watch_evaluation(self, trainer: Trainer) -> None:
         self._patches.close()
-        loaders = LoaderWatch(trainer, self._patches)
-        reporter = self._reporter(trainer, EVALUATION_JOURNAL)
-        self._evaluation = EvaluationDriver(
-            trainer, self._options, self._ledger.float32, loaders, reporter, self._eval_incidents.append
-        )
-        self._evaluation.install(self._patches)
-        self._patches.callback(self._ledger.float32.lift)
-        self._patches.callback(setattr, self, "_evaluation", None)
-
-    def _reporter(self, trainer: Trainer, journal: str = JOURNAL) -> Reporter:
+        loaders = LoaderTracker(trainer, self._patches)
         default = default_folder(trainer)  # a collective, so every rank asks
-        folder, sinks = Folder(self._options.dirpath or default, journal), list(map(sink_for, trainer.loggers))
-        return Reporter(self._ledger, folder, sinks, partial(compat.logger_step, trainer), trainer.global_rank)
+        folder, sinks = (
+            Folder(self._options.dirpath or default, EVALUATION_JOURNAL),
+            list(map(sink_for, trainer.loggers)),
+        )
+        reporter = Reporter(self._ledger, folder, sinks, partial(compat.logger_step, trainer), trainer.global_rank)
+        self._evaluation = EvaluationAdapter(trainer, self._options, loaders, reporter, self._eval_incidents.append)
+        self._evaluation.install(self._patches)
+        self._patches.callback(setattr, self, "_evaluation", None)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: "pl.LightningModule") -> None:
         self._finish()
         self._left_poisoned = None
-        driver = driver_for(trainer)
-        if driver is None:
+        adapter = adapter_for(trainer)
+        if adapter is None:
             return
-        loaders = self._evaluation.loaders if self._evaluation else LoaderWatch(trainer, self._patches)
-        host, ledger, reporter = driver.host_type(trainer, loaders), self._ledger, self._reporter(trainer)
-        engine = Engine(self._options, host, ledger, reporter, self.on_incident)
-        self._metrics = MetricWatch(trainer, host.model, reporter)
-        self._driver = driver(host, engine, ledger.rate_factor, reporter, self)
-        self._driver.install()
-        spawn.send_home(trainer, ledger, self._spawned_from)
+        loaders = self._evaluation.loaders if self._evaluation else LoaderTracker(trainer, self._patches)
+        host, folder, sinks = (
+            adapter.host_type(trainer, loaders),
+            default_folder(trainer),
+            map(sink_for, trainer.loggers),
+        )
+        claim(host.optimizers)
+        session = Session(self._options, self._ledger, host, folder, sinks, self.on_incident, adapter.engine_type)
+        self._metrics = MetricCheck(trainer, host.model, session.reporter)
+        self._adapter = adapter(host, session, self)
+        self._adapter.install()
+        if self._evaluation:
+            self._evaluation.is_in_training = True
+        spawn.send_home(trainer, self._ledger, self._spawned_from)
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: "pl.LightningModule", loss: Tensor) -> None:
-        if self._driver:
-            self._driver.on_loss(loss)
+        if self._adapter:
+            self._adapter.on_loss(loss)
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: "pl.LightningModule") -> None:
-        if self._driver:
-            self._driver.on_gradients()
+        if self._adapter:
+            self._adapter.on_gradients()
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: "pl.LightningModule", optimizer: Optimizer) -> None:
-        if self._driver:
-            self._driver.before_update(optimizer)
+        if self._adapter:
+            self._adapter.before_update(optimizer)
 
     @override
     def on_validation_batch_start(
@@ -283,18 +276,17 @@ class NaNGuard(_Callback):
     def teardown(self, trainer: Trainer, pl_module: "pl.LightningModule", stage: str) -> None:
         if stage == "fit":
             self._finish()
-        if self._driver is None:
+        if self._adapter is None:
             self._patches.close()
 
     def _finish(self, is_interrupted: bool = False) -> None:
-        driver, self._driver, self._metrics = self._driver, None, None
-        if driver is None:
+        adapter, self._adapter, self._metrics = self._adapter, None, None
+        if adapter is None:
             return
         if is_interrupted:
-            driver.interrupt()
+            adapter.interrupt()
         else:
-            driver.finish()
-        driver.reporter.summary(has_returned=not is_interrupted)
+            adapter.finish()
 
 
 class EnvironmentGuard(NaNGuard):
@@ -324,3 +316,24 @@ class EnvironmentGuard(NaNGuard):
         super().setup(trainer, pl_module, stage)
         if stage == "fit" and trainer.is_global_zero:
             console.say(f"NaNGuard is on (NANGUARD={self._setting}).", logging.INFO)
+
+
+COVERED = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
+
+
+def adapter_for(trainer: Trainer) -> type[LightningAdapter] | None:
+    """Return the adapter for a Trainer. For a strategy that the guard can't protect, say so and return ``None``."""
+    # By name, since each exists under both of Lightning's import names.
+    names = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    is_automatic = trainer.lightning_module.automatic_optimization
+    is_xla = trainer.strategy.root_device.type == "xla" or any("XLA" in name for name in names)
+    if "DeepSpeedStrategy" in names:
+        if is_automatic:
+            return DeepSpeedAdapter
+    elif not is_xla and not names.isdisjoint(COVERED):
+        return LightningAdapter if is_automatic else ManualAdapter
+    console.say(
+        f"NaNGuard does not cover this use of {type(trainer.strategy).__name__}, so this run is NOT PROTECTED. It "
+        "covers a single device, DDP, FSDP, ModelParallelStrategy, and DeepSpeed with automatic optimization."
+    )
+    return None

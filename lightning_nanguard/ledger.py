@@ -1,12 +1,12 @@
 """What the guard remembers across a checkpoint: counters, incidents and spike statistics."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_nanguard.base.float32 import Float32Modules
-from lightning_nanguard.checks.growth import LossWatch
+from lightning_nanguard.checks.history import History
 from lightning_nanguard.checks.spikes import SpikeDetector
+from lightning_nanguard.diagnosis.book import FaultBook
 from lightning_nanguard.incident import Incident, cause_of, incident_from_dict, require_version
 from lightning_nanguard.recovery.learning_rates import RateFactor
 
@@ -32,8 +32,11 @@ class Ledger:
         self.rows_left_out = 0
         self.cuts = 0
         """Of the learning rate."""
-        self.losses: dict[int, LossWatch] = {}
-        self.float32 = Float32Modules()
+        self.histories: defaultdict[int, History] = defaultdict(History)
+        """By the optimizer's number."""
+        self.float32_modules: dict[str, bool] = {}
+        """The modules that the precision repair has chosen, and whether each one's output stays in float32."""
+        self.book = FaultBook()
         self.incidents: list[Incident] = []
         self.samples: Counter[int] = Counter()
         """By its index in the dataset, the number of bad steps that each sample was guilty of."""
@@ -42,6 +45,11 @@ class Ledger:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Ledger()) | state)  # a guard pickled by release 0.1.0 holds one with fewer fields
+
+    def count_step(self, is_lost: bool = False) -> None:
+        """Count an attempted step. One that ``is_lost`` was dropped without being bad, as after a rollback."""
+        self.steps += 1
+        self.dropped_steps += is_lost
 
     def record(self, incident: Incident, dropped_this_step: bool) -> None:
         """Count an incident, and keep it."""
@@ -62,7 +70,8 @@ class Ledger:
 
     def forget_repairs(self) -> None:
         """Forget what belongs to one model and its optimizers, before another run."""
-        self.rate_factor, self.float32.chosen, self.losses, self.cuts = RateFactor(), {}, {}, 0
+        self.rate_factor, self.float32_modules, self.cuts = RateFactor(), {}, 0
+        self.histories.clear()
 
     def _oldest_repeat(self) -> int:
         seen: Counter[tuple[Any, ...]] = Counter()
@@ -82,8 +91,10 @@ class Ledger:
             "lr_factor": float(self.rate_factor.value),
             "incidents": [incident.to_dict() for incident in self.incidents],
             "lr_caps": dict(self.rate_factor.caps),
-            "first_losses": {number: list(watch.first) for number, watch in self.losses.items()},
-            "float32_modules": dict(self.float32.chosen),
+            "first_losses": {
+                number: list(history.first) for number, history in self.histories.items() if history.first
+            },
+            "float32_modules": dict(self.float32_modules),
             "samples": dict(self.samples),
             "spikes": {optimizer: detector.state_dict() for optimizer, detector in self.spikes.items()},
         }
@@ -96,7 +107,7 @@ class Ledger:
             counters |= {name: int(_since(2, state, name, 0)) for name in _REPAIR_COUNTERS}
             caps = {int(number): float(cap) for number, cap in _since(2, state, "lr_caps", {}).items()}
             first_losses = _since(2, state, "first_losses", {})
-            losses = {int(number): LossWatch(list(map(float, first))) for number, first in first_losses.items()}
+            histories = {int(number): History(list(map(float, first))) for number, first in first_losses.items()}
             modules = {str(name): bool(wide) for name, wide in _since(2, state, "float32_modules", {}).items()}
             factor = float(state["lr_factor"])
             if not all(0 < value < float("inf") for value in (factor, *caps.values())):
@@ -110,8 +121,11 @@ class Ledger:
             raise
         except Exception as error:
             raise ValueError(f"the state is damaged ({error!r:.100})") from error
-        vars(self).update(counters, incidents=incidents, samples=samples, losses=losses, spikes=spikes)
-        self.rate_factor.value, self.rate_factor.caps, self.float32.chosen = factor, caps, modules
+        vars(self).update(
+            counters, incidents=incidents, samples=samples, histories=defaultdict(History, histories), spikes=spikes
+        )
+        self.book.reset(incidents)
+        self.rate_factor.value, self.rate_factor.caps, self.float32_modules = factor, caps, modules
 
 
 def _since(version: int, state: Mapping[str, Any], key: str, earlier: Any) -> Any:

@@ -3,30 +3,29 @@
 import atexit
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from lightning_nanguard._compat.accelerate import is_prepared_optimizer
+from lightning_nanguard._compat.frameworks import is_prepared_optimizer
+from lightning_nanguard.adapters.loop.adapter import LoopAdapter, StepResult
+from lightning_nanguard.adapters.loop.host import LoopHost, LossFunction
+from lightning_nanguard.adapters.sinks import sink_for
 from lightning_nanguard.base.model import ModelLike
-from lightning_nanguard.engine.engine import Barrier, Engine
-from lightning_nanguard.hosts.loggers import sink_for
-from lightning_nanguard.hosts.plain.loop_driver import LoopDriver, StepResult
-from lightning_nanguard.hosts.plain.loop_host import LoopHost
-from lightning_nanguard.hosts.plain.loss_step import LossFunction
+from lightning_nanguard.engine.engine import Barrier
+from lightning_nanguard.engine.session import Guard, Session, claim
 from lightning_nanguard.incident import Incident
 from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.options import Options
-from lightning_nanguard.reporting.files import Folder
 from lightning_nanguard.reporting.loggers import SummaryWriterSink
-from lightning_nanguard.reporting.reporter import Reporter, load_ledger
+from lightning_nanguard.reporting.reporter import load_ledger
 
 __all__ = ["LoopGuard", "StepResult"]
 
 
-class LoopGuard:
+class LoopGuard(Guard):
     """:class:`NaNGuard` for a loop of your own, which still zeroes, clips and steps.
 
     Args:
@@ -70,24 +69,15 @@ class LoopGuard:
                 "neither divided by the accumulation steps nor scaled."
             )
             warnings.warn(message, UserWarning, stacklevel=2)
-        self._ledger = ledger = Ledger()
+        self._ledger = Ledger()
         loggers = [] if fabric is None else fabric.loggers
         sinks = [*map(sink_for, loggers), *([] if writer is None else [SummaryWriterSink(writer)])]
         folders = [getattr(owner, "log_dir", None) for owner in (writer, *loggers)]
-        default_folder = host.ranks.gather(os.path.join(next(filter(None, folders), ""), "nanguard"))[0]
-        folder = Folder(settings.dirpath or default_folder)
-        self._reporter = Reporter(ledger, folder, sinks, lambda: ledger.steps, host.ranks.rank)
-        self._engine = Engine(settings, host, ledger, self._reporter, self._on_incident)
-        self._backward = LoopDriver(host, self._engine, ledger.rate_factor, fabric, accelerator).backward
+        folder = os.path.join(next(filter(None, folders), ""), "nanguard")
+        claim(host.optimizers)
+        self._session = Session(settings, self._ledger, host, folder, sinks, self._on_incident)
+        self._backward = LoopAdapter(host, self._session, fabric, accelerator).backward
         self._backward_outside_graph = torch.compiler.disable(self._backward)
-
-    @property
-    def incidents(self) -> Sequence[Incident]:
-        """The incident of each bad step, oldest first. ``batch_idx`` counts the calls of ``backward``."""
-        return list(self._ledger.incidents)
-
-    def on_incident(self, incident: Incident) -> None:
-        """Override this to act on each incident. It is called on every rank, after the recovery."""
 
     def backward(self, loss_fn: LossFunction, batch: Any, *, accumulate: bool = False) -> StepResult:
         """Run ``loss_fn(batch)`` and the backward pass, check the step, and recover if it is bad.
@@ -115,14 +105,13 @@ class LoopGuard:
         Raises:
             NonFiniteError: If they are not finite and the guard can't recover.
         """
-        incident = self._engine.barrier(Barrier.CHECKPOINT)
-        self._reporter.summary(has_returned=True)
+        incident = self._session.engine.barrier(Barrier.CHECKPOINT)
+        self._session.reporter.summary(has_returned=True)
         return incident
 
     def close(self) -> None:
-        """End the run: undo the ``"precision"`` repair's patches, free the snapshots, and print the summary."""
-        self._engine.close()
-        self._reporter.summary(has_returned=True)
+        """End the run: undo the guard's patches, free the snapshots, and print the summary."""
+        self._session.close(has_returned=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counters, incidents and spike statistics as plain values."""
@@ -132,10 +121,10 @@ class LoopGuard:
         """Resume, before or after loading the model and the optimizer. Snapshots start afresh."""
         if load_ledger(self._ledger, state_dict):
             self._host.resume(state_dict, self._ledger.steps)
-        self._engine.barrier(Barrier.RELOAD)
+        self._session.engine.barrier(Barrier.RELOAD)
 
     def _on_incident(self, incident: Incident) -> None:
         # A loop has no end that the guard can see, so what `verify` doesn't sum up waits for the process's end.
-        atexit.unregister(self._reporter.summary)
-        atexit.register(self._reporter.summary, has_returned=incident.outcome != "raised")
+        atexit.unregister(self._session.reporter.summary)
+        atexit.register(self._session.reporter.summary, has_returned=incident.outcome != "raised")
         self.on_incident(incident)

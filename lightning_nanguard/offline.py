@@ -4,34 +4,35 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 
+from lightning_nanguard.adapters.lightning.training_step import lightning_package_of, without_a_fit
+from lightning_nanguard.adapters.loop.host import LossFunction, LossStep
 from lightning_nanguard.base.batch_copies import BatchCopier
-from lightning_nanguard.base.host import Position, Step
 from lightning_nanguard.base.model import ModelIndex, ModelLike
 from lightning_nanguard.base.precision import Precision
 from lightning_nanguard.base.rng import RandomState
+from lightning_nanguard.base.step import Position, Step
 from lightning_nanguard.bundles import format as bundles
 from lightning_nanguard.bundles.codec import Decoder
-from lightning_nanguard.bundles.losses import LostPart, LostPartUsed, what_the_model_lacks
-from lightning_nanguard.bundles.precisions import in_precision
+from lightning_nanguard.bundles.format import in_precision
+from lightning_nanguard.bundles.missing_parts import LostPart, LostPartUsed, what_the_model_lacks
+from lightning_nanguard.case import Case, SavedBundle
 from lightning_nanguard.checks.failure import Failure, Sign
 from lightning_nanguard.checks.poison import StateCheck
 from lightning_nanguard.checks.window import MicroBatch
-from lightning_nanguard.diagnosis.attempts import Variation, attempt, reproduce
 from lightning_nanguard.diagnosis.debugger import stop_at
-from lightning_nanguard.diagnosis.errors import blame_error
+from lightning_nanguard.diagnosis.experiments import blame_error
 from lightning_nanguard.diagnosis.findings import diagnose_poison
 from lightning_nanguard.diagnosis.insights import with_insight
 from lightning_nanguard.diagnosis.investigator import diagnosis_of, with_rows_found
-from lightning_nanguard.hosts.lightning.training_step import lightning_package_of, without_a_fit
-from lightning_nanguard.hosts.plain.loss_step import LossFunction, LossStep
 from lightning_nanguard.incident import Incident
 from lightning_nanguard.reporting import console, wording
-from lightning_nanguard.reporting.cases import Case, SavedBundle, incident_of
+from lightning_nanguard.reporting.wording import incident_of
+from lightning_nanguard.rerun.replay import Request
+from lightning_nanguard.rerun.replayer import Replayer
 from lightning_nanguard.rerun.scene import Scene
 
 
@@ -129,7 +130,7 @@ def replay_loaded(
 def _lost_part_in_use(scene: Scene) -> str | None:
     """Replay with a tripwire in the place of each lost part of the batch, and say if the step touches one."""
     try:
-        result = attempt(scene, Variation(trace=False))
+        result = Replayer(scene).run(Request()).own
     except LostPartUsed as use:
         return f"the step uses a part of the batch that was not stored ({use})"
     return None if result.error is None else "the step depends on a part of the batch that was not stored"
@@ -150,9 +151,10 @@ def _step_of(contents: dict[str, Any], model: ModelIndex, loss_fn: Callable[...,
 
 def _examine(scene: Scene, debug: bool = False) -> Case | None:
     """Replay a step, and return what is wrong with it."""
-    position, result = scene.suspect.position, reproduce(scene)
+    replayer = Replayer(scene)
+    position, result = scene.suspect.position, replayer.reproduce().own
     if result.check is None and result.error is not None:
-        blamed = blame_error(scene, result)
+        blamed = blame_error(replayer, result)
         if blamed is None:
             raise result.error
         result = blamed
@@ -166,14 +168,14 @@ def _examine(scene: Scene, debug: bool = False) -> Case | None:
             return None
         return Case(position=position, poison=poison, diagnosis=diagnose_poison(poison, scene.model, (), False))
 
-    scene = replace(scene, raised=None if result.error is None else type(result.error))
-    diagnosis = replace(with_rows_found(diagnosis_of(result, scene), scene, result), uses_half=result.uses_half)
+    scene.raised = None if result.error is None else type(result.error)
+    diagnosis = with_rows_found(diagnosis_of(result, replayer), replayer, result)
     buffer = result.reach.name if result.reach and result.check == "buffer" else None
     case = Case(
         position=position,
         failure=Failure(sign=Sign(result.check, tensor=buffer), index=scene.index, parameters=result.parameters),
         error=result.error,
-        diagnosis=diagnosis if debug else with_insight(diagnosis, scene),
+        diagnosis=diagnosis if debug else with_insight(diagnosis, replayer),
     )
     if debug:
         console.show(incident_of(case, scene.model))
@@ -181,5 +183,5 @@ def _examine(scene: Scene, debug: bool = False) -> Case | None:
         if site is None:
             console.say("NaNGuard: no op is guilty, so there is nowhere to stop.")
         else:
-            stop_at(scene, site, result.fill)
+            stop_at(replayer, site, result.fill)
     return case

@@ -1,15 +1,28 @@
-"""The guard's options, validated once for code and for YAML."""
+"""The guard's options, validated once, and reading them from a YAML file as people really save one."""
 
 import difflib
+import json
 import math
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Literal, cast, get_args
 
+import yaml
+
 Action = Literal["auto", "skip", "rollback", "stop", "raise", "warn"]
-Repair = Literal["rows", "precision", "learning_rate"]
+RepairName = Literal["rows", "precision", "learning_rate"]
+PRECISIONS = {
+    "32-true": (None, "float32"),
+    "64-true": (None, "float64"),
+    "16-mixed": ("float16", "float32"),
+    "bf16-mixed": ("bfloat16", "float32"),
+    "16-true": (None, "float16"),
+    "bf16-true": (None, "bfloat16"),
+}
+"""By Lightning's name for a precision: the dtype of autocast, and that of the weights and the batch."""
 LEAST_COUNTS = {"patience": 1, "max_consecutive_skips": 1, "max_rollbacks": 0, "snapshot_every": 1}
 
 
@@ -25,7 +38,7 @@ class Options:
     snapshot_every: int = 100
     snapshot_memory_gb: float | None = None
     spikes: bool = False
-    repair: bool | Repair | Sequence[Repair] = False
+    repair: bool | RepairName | Sequence[RepairName] = False
     diagnose: bool | Literal["auto"] = "auto"
     save_bundles: bool = True
     dirpath: str | os.PathLike[str] | None = None
@@ -50,11 +63,11 @@ class Options:
         self._require("dirpath", self.dirpath is None or is_path, "None, a path or a URL")
         if not isinstance(self.repair, bool):
             names = [self.repair] if isinstance(self.repair, str) else self.repair
-            choices = "True, False, or a list of " + ", ".join(map(repr, get_args(Repair)))
+            choices = "True, False, or a list of " + ", ".join(map(repr, get_args(RepairName)))
             self._require(
-                "repair", isinstance(names, Collection) and all(n in get_args(Repair) for n in names), choices
+                "repair", isinstance(names, Collection) and all(n in get_args(RepairName) for n in names), choices
             )
-            object.__setattr__(self, "repair", tuple(name for name in get_args(Repair) if name in names))
+            object.__setattr__(self, "repair", tuple(name for name in get_args(RepairName) if name in names))
         self._require("action", self.action == "auto" or not self.repair, "'auto' when `repair` is set")
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
@@ -71,9 +84,18 @@ class Options:
         return cls(**values)
 
     @property
-    def repairs(self) -> tuple[Repair, ...]:
+    def repairs(self) -> tuple[RepairName, ...]:
         """The repairs that are on."""
-        return get_args(Repair) if self.repair is True else cast(tuple[Repair, ...], self.repair or ())
+        return get_args(RepairName) if self.repair is True else cast(tuple[RepairName, ...], self.repair or ())
+
+    @property
+    def drops_steps(self) -> bool:
+        return self.action != "warn"
+
+    @property
+    def survives_errors(self) -> bool:
+        """Whether an error that a NaN caused is only a bad step."""
+        return self.action not in ("raise", "warn")
 
     @property
     def keeps_empty_batches(self) -> bool:
@@ -103,3 +125,66 @@ def require_same(by_rank: Sequence[Options]) -> None:
                     f"NaNGuard needs the same options on every rank, but `{name}` is {first!r} on rank 0 "
                     f"and {value!r} on rank {rank}."
                 )
+
+
+MAX_FILE_BYTES = 64 * 1024
+_NOT_FLAT = "It must be a flat mapping such as `action: skip`."
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None, "null": None}
+
+
+def read_options(path: str) -> Options:
+    """Read a small flat mapping of options. Anything else raises ``ValueError``, naming the file and the cause."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"It is larger than {MAX_FILE_BYTES // 1024} KiB.")
+        text = data.decode(json.detect_encoding(data))
+        return Options.from_mapping(_flat_mapping(text.replace("\t", " ").replace("\xa0", " ").rstrip("\x1a")))
+    except UnicodeDecodeError:
+        cause = "It is not Unicode text. Save it as UTF-8."
+    except RecursionError:
+        cause = _NOT_FLAT
+    except OSError as error:
+        cause = f"{error.strerror}."
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).split())
+    raise ValueError(f"Could not read NaNGuard's options from {path!r}: {cause}")
+
+
+def _flat_mapping(text: str) -> dict[str, Any]:
+    """Parse a mapping of plain values, in which only ``repair`` may be a list."""
+    root, written = yaml.compose(text, yaml.SafeLoader), {}
+    if root is None or root.value == "":
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError(_NOT_FLAT)
+    seen: set[yaml.Node] = set()
+    for key, value in root.value:
+        items = value.value if key.value == "repair" and isinstance(value, yaml.SequenceNode) else [value]
+        if value in seen or not all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
+            raise ValueError(f"{_NOT_FLAT} Line {key.start_mark.line + 1} is not.")
+        if key.value in written:
+            raise ValueError(f"The key {key.value!r:.80} appears twice.")
+        seen.add(value)  # an alias gives the same node again
+        written[key.value] = ",".join(item.value for item in items)
+    loaded = yaml.safe_load(text)
+    return {key: _convert(key, value, loaded.get(key)) for key, value in written.items()}
+
+
+def _convert(name: str, written: str, loaded: Any) -> Any:
+    """Read a value by its option's type, since YAML takes ``1e-1`` for text and ``010`` for octal."""
+    word = written.strip().lower()
+    if loaded is None:
+        return None
+    if name == "dirpath":
+        return written
+    if word in _WORDS:
+        return _WORDS[word]
+    if name == "repair":
+        return word.replace(",", " ").split()
+    with suppress(ValueError):
+        number = float(word)
+        is_count = any(field.name == name and field.type is int for field in fields(Options))
+        return int(number) if is_count and number.is_integer() else number
+    return word

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_nanguard._compat import transformers as compat
 from lightning_nanguard._compat.patching import wrapped
-from lightning_nanguard.engine.engine import Engine
-from lightning_nanguard.hosts.huggingface.integrations import sinks_of
-from lightning_nanguard.hosts.huggingface.transformers_driver import STATE_KEY, TransformersDriver
-from lightning_nanguard.hosts.huggingface.transformers_host import TransformersHost, why_not_covered
-from lightning_nanguard.incident import Incident
+from lightning_nanguard.adapters.sinks import sinks_of
+from lightning_nanguard.adapters.transformers.adapter import STATE_KEY, TransformersAdapter
+from lightning_nanguard.adapters.transformers.host import TransformersHost, why_not_covered
+from lightning_nanguard.engine.session import Guard, Session, claim
 from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.options import Options
-from lightning_nanguard.reporting.files import Folder
-from lightning_nanguard.reporting.reporter import Reporter, load_ledger
+from lightning_nanguard.reporting.reporter import load_ledger
 
 if TYPE_CHECKING or find_spec("transformers"):
     from transformers import TrainerCallback
@@ -26,7 +24,7 @@ else:
     TrainerCallback = object  # so that `from lightning_nanguard import *` works without transformers
 
 
-class TransformersGuard(TrainerCallback):
+class TransformersGuard(Guard, TrainerCallback):
     """:class:`NaNGuard` for ``transformers.Trainer`` and TRL's trainers.
 
     Args:
@@ -47,14 +45,6 @@ class TransformersGuard(TrainerCallback):
         self._ledger = Ledger()
         self._entry: ExitStack | None = None
         """Holds the one patch that waits for the first epoch."""
-
-    @property
-    def incidents(self) -> Sequence[Incident]:
-        """The incident of each bad step, oldest first."""
-        return list(self._ledger.incidents)
-
-    def on_incident(self, incident: Incident) -> None:
-        """Override this to act on each incident. It is called on every rank, after the recovery."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._remove_entry()
@@ -85,14 +75,13 @@ class TransformersGuard(TrainerCallback):
         self._remove_entry()
         if self not in trainer.callback_handler.callbacks:
             return run_epoch(**arguments)
-        ledger, options = self._ledger, self._options
         host = TransformersHost(trainer, self._resume(trainer.state))
-        folder = Folder(options.dirpath or os.path.join(trainer.args.output_dir, "nanguard"))
-        with ExitStack() as patches:
-            reporter = Reporter(ledger, folder, sinks_of(trainer, patches), lambda: host.global_step, host.ranks.rank)
-            engine = Engine(options, host, ledger, reporter, self.on_incident)
-            patches.push(lambda error, *_: reporter.summary(has_returned=error is None))
-            TransformersDriver(host, engine, ledger, options.keeps_empty_batches).run(run_epoch, **arguments)
+        folder = os.path.join(trainer.args.output_dir, "nanguard")
+        claim(host.optimizers)
+        with ExitStack() as stack:
+            session = Session(self._options, self._ledger, host, folder, sinks_of(trainer, stack), self.on_incident)
+            stack.push(lambda error, *_: session.close(has_returned=error is None))
+            TransformersAdapter(host, session, self._ledger).run(run_epoch, **arguments)
 
     def _resume(self, state: Any) -> int:
         """Load the guard's part of a checkpoint, if there is one. Return the number of windows drawn so far."""

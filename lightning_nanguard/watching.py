@@ -6,9 +6,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from lightning_nanguard.adapters.loop.host import plain_optimizer
+from lightning_nanguard.adapters.watch.listener import Listener
 from lightning_nanguard.base.model import ModelIndex, ModelLike
-from lightning_nanguard.hosts.plain.loop_host import plain_optimizer
-from lightning_nanguard.hosts.watched.watcher import Watcher
+from lightning_nanguard.engine.session import Guard
 from lightning_nanguard.incident import Incident
 from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.options import Options
@@ -49,27 +50,19 @@ def watch(
     return Watch(model, optimizers, settings, trace, writer)
 
 
-class Watch:
+class Watch(Guard):
     """What :func:`watch` returns."""
 
     def __init__(
         self, model: ModelLike, optimizers: list[Optimizer], options: Options, trace: bool, writer: Any = None
     ) -> None:
         self._ledger = Ledger()
-        self._watcher = Watcher(model, optimizers, options, self._ledger, self._on_incident, trace, writer)
+        self._listener = Listener(model, optimizers, options, self._ledger, self._on_incident, trace, writer)
         atexit.register(self._end)
-
-    @property
-    def incidents(self) -> Sequence[Incident]:
-        """The incident of each bad step, oldest first. ``batch_idx`` counts the backward passes."""
-        return list(self._ledger.incidents)
-
-    def on_incident(self, incident: Incident) -> None:
-        """Replace this to act on each incident. It is called on every rank, after the recovery."""
 
     def verify(self) -> Incident | None:
         """Make sure that the weights, buffers and optimizer state are finite, as :meth:`LoopGuard.verify` does."""
-        return self._watcher.verify()
+        return self._listener.verify()
 
     def close(self) -> None:
         """Undo the patches and print the summary. With one process, verify the state first."""
@@ -77,12 +70,12 @@ class Watch:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counters, incidents and lowered learning rates as plain values."""
-        return self._watcher.state_dict()
+        return self._listener.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume, before the first batch."""
         if load_ledger(self._ledger, state_dict):
-            self._watcher.resume(state_dict)
+            self._listener.resume(state_dict)
 
     def __enter__(self) -> "Watch":
         return self
@@ -95,4 +88,4 @@ class Watch:
 
     def _end(self, has_returned: bool = True, verifies: bool = False) -> None:
         atexit.unregister(self._end)
-        self._watcher.close(has_returned, verifies)
+        self._listener.close(has_returned, verifies)

@@ -3,6 +3,7 @@ import gc
 import importlib
 import logging
 import os
+import re
 
 import pytest
 import torch
@@ -50,3 +51,28 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_unexpected_trouble(request, tmp_path):
+    """Fail a test in which the guard says that it "could not" do something, also on another rank."""
+    said, logger = [], logging.getLogger("lightning_nanguard")
+
+    def note(record):
+        said.append(record.getMessage())
+        return True
+
+    logger.addFilter(note)
+    yield
+    logger.removeFilter(note)
+    said += [path.read_text() for path in tmp_path.glob("error-*.txt")]
+    expected = tuple(task for mark in request.node.iter_markers("could_not") for task in mark.args)
+    troubles = re.findall(r"NaNGuard (?:on rank \d+ )?could not (.*)", "\n".join(said))
+    assert not [trouble for trouble in troubles if not trouble.startswith(expected)]
+
+
+@pytest.fixture
+def no_other_writers():
+    """Close the TensorBoard writers that earlier tests left open, which ``watch`` would take for the loop's."""
+    for writer in [thing for thing in gc.get_objects() if type(thing).__name__ == "SummaryWriter"]:
+        writer.close()

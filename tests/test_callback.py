@@ -166,6 +166,7 @@ def test_unknown_strategy_never_seems_protected(caplog):
     assert "Homemade, so this run is NOT PROTECTED" in caplog.text
 
 
+@pytest.mark.could_not("run on_incident")
 def test_failing_on_incident_does_not_stop_training(caplog):
     class Paging(NaNGuard):
         def on_incident(self, incident):

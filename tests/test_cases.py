@@ -1,6 +1,7 @@
 """Small models with a known truth, most re-created from public bug reports. The truths are model-labelled."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -63,11 +64,9 @@ def assert_truth(path, truth, culprit):
     if truth.get("tensor"):
         assert truth["tensor"] in culprit.tensor
     if truth.get("op"):
-        assert any(name.replace("_", "") in culprit.op.lower().replace("_", "") for name in truth["op"])
+        assert re.sub(r"backward\d|_", "", culprit.op.lower()) in [op.lower().replace("_", "") for op in truth["op"]]
         assert Path(culprit.file) == path
         assert "# culprit" in path.read_text().splitlines()[culprit.line - 1]
-    is_left_open = not truth["rows"] and ("validation_after" in truth or "random draw" in str(culprit.evidence))
-    if not is_left_open:
-        assert list(culprit.rows or []) == (truth.get("rows") or [])
+    assert list(culprit.rows or []) == (truth["rows"] or [])
     if truth.get("samples"):
         assert sorted(culprit.samples) == sorted(truth["samples"])

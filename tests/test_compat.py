@@ -119,7 +119,7 @@ def test_position_in_the_loop():
 
     def look(trainer, model):
         functions = (trainers.is_accumulating, trainers.logger_step, trainers.should_log)
-        epoch, step, batch_idx = trainers.Progress(trainer).position()
+        epoch, step, batch_idx = trainers.FitCounters(trainer).position()
         assert (epoch, step) == (trainer.current_epoch, trainer.global_step)
         seen.append((batch_idx, *(function(trainer) for function in functions), trainers.current_hook(model)))
         assert not trainers.runs_forward_only(trainer)
@@ -204,7 +204,6 @@ def test_marks_that_torch_leaves_on_its_objects():
     assert all(mark in sources for mark in compat.FSDP_MARKS)
     assert "self._comm_hooks" in (source := inspect.getsource(nn.parallel.DistributedDataParallel))
     assert "_join_config" in source
-    assert compat.takes_hooks(torch.optim.SGD(nn.Linear(1, 1).parameters()))
     assert {"_buffers", "_forward_hooks"} <= compat.MODULE_BOOKKEEPING
     assert frameworks.hyperparameters_of(Net()) == {}
 

@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 from lightning_nanguard import LoopGuard, NaNGuard, watch
 from tests.support.helpers import Net, assert_identical, fit, make_batches, state_of, without
 
-pytestmark = pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
+pytestmark = [pytest.mark.long, pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")]
 compiled_calls = torch.zeros(())
 
 

@@ -11,8 +11,7 @@ import jsonargparse
 import pytest
 
 from lightning_nanguard import NaNGuard
-from lightning_nanguard.base.options_file import read_options
-from lightning_nanguard.options import Options
+from lightning_nanguard.options import Options, read_options
 from tests.support.helpers import QUIET, ROOT, L, Net, fit, loader, make_batches, run_python
 from tests.support.stacks import fresh_accelerate
 
@@ -36,6 +35,7 @@ def outcomes():
     ],
     ids=lambda value: value[0],
 )
+@pytest.mark.long
 def test_example(command, expected):
     run_python(EXAMPLES / command[0], *command[1:])
     assert outcomes() == expected
@@ -56,6 +56,7 @@ def test_example_in_this_process(name, expected, monkeypatch):
     assert set(outcomes()) == expected
 
 
+@pytest.mark.long
 def test_demo():
     result = run_python(EXAMPLES / "demo.py")
     output = result.stdout
@@ -66,6 +67,7 @@ def test_demo():
     assert [line in result.stderr for line in shown] == [True] * 8
 
 
+@pytest.mark.long
 def test_lightning_cli_prints_and_explains_each_option():
     script, config = EXAMPLES / "lightning_cli.py", EXAMPLES / "lightning_cli.yaml"
     printed = run_python(script, "fit", "--config", config, "--print_config").stdout
@@ -101,6 +103,7 @@ print(bool(model.weight.isfinite()), sorted(name for name in sys.modules if "lig
     ("package", "setting", "outcome"),
     [("lightning.pytorch", "1", "skipped"), ("pytorch_lightning", "options.yaml", "stopped")],
 )
+@pytest.mark.long
 def test_environment_variable_guards_an_untouched_script(package, setting, outcome):
     Path("options.yaml").write_text("action: stop")
     result = run_python("-c", UNTOUCHED_SCRIPT.format(package=package), env={"NANGUARD": setting})
@@ -109,11 +112,13 @@ def test_environment_variable_guards_an_untouched_script(package, setting, outco
     assert outcomes() == [outcome]
 
 
+@pytest.mark.long
 def test_installing_enables_and_imports_nothing():
     result = run_python("-c", UNTOUCHED_SCRIPT.format(package="lightning.pytorch"))
     assert result.stdout.strip() == "False ['lightning_nanguard.environment']"
 
 
+@pytest.mark.long
 def test_importing_the_guard_loads_no_plotting_library():
     code = "import sys, lightning; before = set(sys.modules); from lightning_nanguard import *\n"
     assert (

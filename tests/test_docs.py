@@ -13,8 +13,7 @@ import pytest
 import yaml
 
 from lightning_nanguard import NaNGuard
-from lightning_nanguard.base.options_file import read_options
-from lightning_nanguard.options import Options
+from lightning_nanguard.options import Options, read_options
 from tests.support.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,6 +33,7 @@ def test_python_blocks_run(page, monkeypatch):
     assert any("lightning_nanguard" in getattr(value, "__module__", "") for value in scope.values() if callable(value))
 
 
+@pytest.mark.long
 def test_walkthrough_gives_what_it_shows():
     Path("train.py").write_text(blocks(WALKTHROUGH, "python")[0])
     environment = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}

@@ -1,11 +1,14 @@
 """Private Lightning names. They are the same under both import names."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
+from lightning_utilities.core import rank_zero
 from torch import Tensor
 
 from lightning_nanguard._compat.patching import patched
@@ -215,7 +218,7 @@ def without_gradient_sync(trainer: Trainer) -> AbstractContextManager[None]:
     return trainer.strategy.block_backward_sync() if is_a(trainer.strategy, "ParallelStrategy") else nullcontext()
 
 
-class Progress:
+class FitCounters:
     """A fit's counters, read past the chains of properties that lead to them, since every step needs them."""
 
     def __init__(self, trainer: Trainer) -> None:
@@ -232,3 +235,23 @@ class Progress:
     def position(self) -> tuple[int, int, int]:
         """Return the epoch, the global step and the index of the batch."""
         return self._epochs.current.processed, self._steps.total.completed, max(self._batches.current.ready - 1, 0)
+
+
+_PACKAGES = ("pytorch_lightning", "lightning.pytorch")
+
+
+def callback_classes() -> tuple[Any, ...]:
+    """Return the ``Callback`` class of ``lightning.pytorch`` and that of ``pytorch_lightning``.
+
+    The two share one module of helpers, and each import points that module's ``log`` at its own logger. That is undone,
+    so that the user sees the same messages as before.
+    """
+    was_imported = any(name in sys.modules for name in _PACKAGES)
+    logger = rank_zero.log
+    older, newer = map(import_module, _PACKAGES)
+    if was_imported:
+        rank_zero.log = logger
+    else:  # the script may go on to use either package, and to silence it under that name
+        other = logging.getLogger("pytorch_lightning.utilities.rank_zero")
+        rank_zero.log.addFilter(lambda record: other.isEnabledFor(record.levelno))
+    return newer.Callback, older.Callback

@@ -2,9 +2,9 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 _ABSENT = object()
@@ -56,6 +56,17 @@ def wrapped(target: object, name: str, wrapper: Callable[..., Any]) -> Iterator[
     """Send the calls of one object's method to ``wrapper(original, ...)`` until the block ends."""
     with patched(target, **{name: Wrapper(target, name, wrapper)}):
         yield
+
+
+def wrapped_method(target: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Like :func:`wrapped`, but the method stays a bound one, as a scheduler expects of its optimizer's ``step``."""
+    original = getattr(target, name)
+
+    @wraps(getattr(original, "__func__", original))
+    def method(self: object, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return patched(target, **{name: MethodType(method, target)})
 
 
 @contextmanager

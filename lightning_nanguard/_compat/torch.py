@@ -201,11 +201,6 @@ MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 """The attributes that every module has: its tables of parameters, buffers, children and hooks."""
 
 
-def takes_hooks(optimizer: object) -> bool:
-    """Say whether an optimizer has run torch's constructor, which wrappers such as Accelerate's skip."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer)
-
-
 @contextmanager
 def outermost_mode(mode: TorchDispatchMode) -> Iterator[None]:
     """Keep a dispatch mode below all others, so that the user's own may begin and end in any order with it."""

@@ -1,10 +1,11 @@
 """What the engine needs to know of a training run, whichever framework drives it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -12,14 +13,7 @@ from lightning_nanguard.base.draws import Draw
 from lightning_nanguard.base.model import ModelIndex, parameters_of
 from lightning_nanguard.base.ranks import Ranks
 from lightning_nanguard.base.saved import Saved, SavedAccumulators
-
-
-class Position(NamedTuple):
-    """Where a batch comes in the run."""
-
-    epoch: int
-    global_step: int
-    batch_idx: int
+from lightning_nanguard.base.step import Position, Step
 
 
 class Schedule(NamedTuple):
@@ -37,60 +31,13 @@ class ForcedStep(NamedTuple):
     loss_scale: float
 
 
-class BadOutput(NamedTuple):
-    """A non-finite result of a step that has no loss to differentiate, such as a prediction."""
-
-    name: str
-    tensor: Tensor
-
-
-class Backward(Protocol):
-    """Runs the backward pass of a loss. In a replay it also takes a :class:`BadOutput`, and traces that."""
-
-    def __call__(self, loss: Any, *args: Any, **kwargs: Any) -> None: ...
-
-
-class Step(Protocol):
-    """A training step that can be run again."""
-
-    @property
-    def function(self) -> Callable[..., Any]:
-        """The user's own function. Its package counts as the user's code, even in site-packages."""
-
-    def __call__(self, batch: Any, batch_idx: int, backward: Backward, is_last: bool) -> None:
-        """Run the forward pass and hand each loss to ``backward``. Change no weights and log nothing."""
-
-    def settings(self) -> dict[str, Any]:
-        """Return the plain values that rebuild this step in another process."""
-
-
-class Extent(Enum):
-    """How much of a batch's work its step runs again."""
-
-    WHOLE_STEP = auto()
-    CALL_WITH_LOSS = auto()
-    """The one call of the model, which returned the loss."""
-    ONE_CALL = auto()
-    """The one call of the model, without the loss that the loop made of its output."""
-    SOME_CALLS = auto()
-    """Any number of calls of the model's parts, without the code between them."""
-
-    @property
-    def has_loss(self) -> bool:
-        return self in (Extent.WHOLE_STEP, Extent.CALL_WITH_LOSS)
-
-
 def loss_from_model(model: nn.Module, batch: Any) -> Tensor:
     """Return the loss that a Hugging Face model computes itself. ``nanguard replay --loss`` names this function."""
     outputs = model(**batch)
     return outputs["loss"] if isinstance(outputs, dict) else outputs[0]
 
 
-def unknown_loss() -> None:
-    """Stands for a loss that has no function of its own, so that a bundle's command shows a placeholder."""
-
-
-class SavedProgress(Saved, Protocol):
+class SavedProgress(Saved):
     """``global_step``, and whatever else the framework counts along with it."""
 
     def before_rollback(self) -> None:
@@ -104,10 +51,10 @@ class Host(ABC):
     ranks: Ranks
     scaler: Any = None
     can_roll_back = True
-    steps_freely = False
-    """Whether one batch may make any number of optimizer steps, at moments that the host can't foresee."""
-    sees_whole_step = True
-    """Whether the host has the step as a function, or else only the model's calls."""
+    why_no_second_run: str | None = None
+    """Why no step can be run live once more, as a repair would have it."""
+    shows_lowered_rates = False
+    """Whether a lowered rate can stay in view between updates, since every scheduler steps through the gate."""
     clips_by_norm = False
     """Whether the host can clip with the norms that the check has computed."""
     is_stopped = False
@@ -174,6 +121,18 @@ class Host(ABC):
     def gradients_are_scaled(self, optimizer: Optimizer | None) -> bool:
         """Say whether the gradients still hold the loss scale when the host asks for a verdict."""
         return True
+
+    def loss_after_error(self) -> Any:
+        """Return what stands for the result of a step that raised because of a NaN."""
+        return torch.full((), math.nan, device=self.model.device)
+
+    def count_step(self, is_allowed: bool, has_loss: bool) -> None:  # noqa: B027
+        """Bring the host's own counters up to date with a verdict."""
+
+    @property
+    def log_step(self) -> int:
+        """The step that the loggers use."""
+        return self.global_step
 
     @abstractmethod
     def save_progress(self) -> SavedProgress: ...

@@ -1,10 +1,19 @@
-"""The precision that a step ran under, in a form that a bundle can hold."""
+"""The precision that a step ran under, and running chosen modules in float32 without changing their weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
+
+from lightning_nanguard._compat.frameworks import STEP_METHODS
+from lightning_nanguard._compat.patching import wrapped
+from lightning_nanguard._compat.torch import buffers_of, own_parameters, tree_leaves, tree_map
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.tensors import nonfinite_kind
+from lightning_nanguard.options import PRECISIONS
 
 
 class Precision(NamedTuple):
@@ -17,6 +26,12 @@ class Precision(NamedTuple):
     def current(cls, device: torch.device) -> "Precision":
         autocast = torch.get_autocast_dtype(device.type) if is_autocasting(device) else None
         return cls(None if autocast is None else dtype_name(autocast), dtype_name(torch.get_default_dtype()))
+
+    @classmethod
+    def named(cls, name: str) -> "Precision":
+        """Return the precision of one of Lightning's names. Only true half or double sets the default dtype."""
+        autocast, dtype = PRECISIONS.get(name, (None, "float32"))
+        return cls(autocast, dtype_name(torch.get_default_dtype()) if dtype == "float32" else dtype)
 
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
@@ -36,3 +51,80 @@ def is_autocasting(device: torch.device) -> bool:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+@contextmanager
+def in_float32(model: ModelIndex, chosen: Mapping[str, bool], checks: bool = False) -> Iterator[set[str]]:
+    """Run some modules in float32 during a block. ``chosen`` says by name whether each one's output stays so.
+
+    If it ``checks``, the set that it yields gets the name of each module whose output didn't fit when it was cast back.
+    """
+    overflowed: set[str] = set()
+    modules = {model.module_names[id(module)]: module for module in model.modules}
+    with ExitStack() as stack:
+        for name in chosen.keys() & modules.keys():
+            note = partial(overflowed.add, name) if checks else None
+            run = partial(_run_in_float32, modules[name], model.device.type, chosen[name], note)
+            for method in ("forward",) if name else STEP_METHODS:
+                if hasattr(modules[name], method):
+                    stack.enter_context(wrapped(modules[name], method, run))
+        yield overflowed
+
+
+def _run_in_float32(
+    module: nn.Module,
+    device_type: str,
+    stays_wide: bool,
+    on_overflow: Callable[[], None] | None,
+    method: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    half = next((tensor.dtype for tensor in (*module.parameters(), *inputs) if tensor.dtype in HALF), None)
+    args, kwargs = _cast((args, kwargs), HALF, torch.float32)
+    with torch.autocast(device_type, enabled=False), _with_float32_weights(module):
+        output = method(*args, **kwargs)
+    if stays_wide or half is None:
+        return output
+    narrow = _cast(output, (torch.float32,), half)
+    if on_overflow is not None and _has_nonfinite(narrow) and not _has_nonfinite(output):
+        on_overflow()
+    return narrow
+
+
+@contextmanager
+def _with_float32_weights(module: nn.Module) -> Iterator[None]:
+    """Lend a module float32 copies of its half-precision tensors. Gradients flow back through the cast."""
+    tables: list[Any] = [table for part in module.modules() for table in (own_parameters(part), buffers_of(part))]
+    halves = [(table, key, t) for table in tables for key, t in table.items() if t is not None and t.dtype in HALF]
+    for table, key, tensor in halves:
+        table[key] = tensor.float()
+    try:
+        yield
+    finally:
+        for table, key, tensor in halves:
+            if not isinstance(tensor, nn.Parameter):  # the forward pass may have updated a buffer
+                tensor.data = table[key].detach().to(tensor.dtype)
+            table[key] = tensor
+
+
+def _cast(tree: Any, dtypes: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
+    def needs_cast(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.dtype in dtypes
+
+    def cast(value: Any) -> Any:
+        if not any(map(needs_cast, tree_leaves(value))):
+            return value  # the very object, since the module may fill it, as with a cache
+        return tree_map(lambda leaf: leaf.to(target) if needs_cast(leaf) else leaf, value)
+
+    if type(tree) is tuple:
+        return tuple(_cast(item, dtypes, target) for item in tree)
+    return {key: cast(item) for key, item in tree.items()} if type(tree) is dict else cast(tree)
+
+
+def _has_nonfinite(tree: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and nonfinite_kind(leaf) for leaf in tree_leaves(tree))

@@ -1,4 +1,4 @@
-"""One view of the numbers in any kind of tensor, for the paths that may stall the host."""
+"""One view of the numbers in any kind of tensor, for the paths that may stall the CPU."""
 
 import math
 from collections.abc import Callable
@@ -22,6 +22,7 @@ LARGE_BYTES = 2**20
 """A tensor above this size is not copied without need."""
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool})
+_INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 _SUPPORTED: dict[tuple[object, ...], bool] = {}
 
 
@@ -91,6 +92,13 @@ def comparable(tensor: Tensor) -> Tensor:
     """Return :func:`real_values` in a dtype that has kernels, which 8-bit floats lack."""
     values = real_values(tensor)
     return values.float() if values.element_size() == 1 else values
+
+
+def magnitudes(tensor: Tensor) -> Tensor:
+    """Return a tensor in a dtype whose range torch can find, with complex numbers as their magnitudes."""
+    values = tensor.detach().abs() if tensor.is_complex() else tensor.detach()
+    has_kernels = values.is_floating_point() and values.element_size() > 1
+    return values if has_kernels or values.dtype in _INTEGERS else values.float()
 
 
 def nonfinite_kind(tensor: Tensor) -> Kind | None:

@@ -22,7 +22,7 @@ _PLAIN = (str, int, float, bool, type(None))
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def to_host(tensor: Tensor) -> Tensor:
+def to_cpu(tensor: Tensor) -> Tensor:
     """Return a tensor's values as a plain tensor on the CPU."""
     tensor = local_shard(tensor).detach().cpu()
     if type(tensor) is not Tensor:
@@ -72,7 +72,7 @@ def _encode_object(value: Any, path: str, encoder: _Encoder) -> Any:
     kind, inner = type(value), encoder.encode
     name = (kind.__module__, kind.__qualname__)
     if isinstance(value, Tensor) and not value.is_nested:
-        return ("tensor", to_host(value), value.is_cpu, value.requires_grad)
+        return ("tensor", to_cpu(value), value.is_cpu, value.requires_grad)
     if kind is bytes:
         return ("bytes", value.hex())
     if kind is complex:

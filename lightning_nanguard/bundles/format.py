@@ -14,21 +14,23 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nanguard._compat.frameworks import hyperparameters_of, loaded_versions
-from lightning_nanguard._compat.torch import buffers_of
+from lightning_nanguard._compat.torch import buffers_of, tree_map
 from lightning_nanguard.base.batch_copies import BatchCopy
-from lightning_nanguard.base.host import Position, Step
 from lightning_nanguard.base.model import ModelIndex, ModelLike
 from lightning_nanguard.base.precision import dtype_name
 from lightning_nanguard.base.rng import RandomState
+from lightning_nanguard.base.step import Position, Step
 from lightning_nanguard.base.version import __version__
-from lightning_nanguard.bundles.codec import Decoder, encode, is_lost, to_host
-from lightning_nanguard.bundles.losses import lost_arguments, unsaved_arguments
+from lightning_nanguard.bundles.codec import Decoder, encode, is_lost, to_cpu
+from lightning_nanguard.bundles.missing_parts import lost_arguments, unsaved_arguments
 from lightning_nanguard.checks.window import MicroBatch, UsualInput
 from lightning_nanguard.incident import Incident, incident_from_dict, require_version
+from lightning_nanguard.options import PRECISIONS
 from lightning_nanguard.reporting.wording import why_not_kept
 from lightning_nanguard.rerun.sandbox import model_preserved
 from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.state.frozen import fingerprints
+from lightning_nanguard.state.module_state import ModuleState
 
 FORMAT = "lightning-nanguard bundle"
 FORMAT_VERSION = 3
@@ -37,8 +39,6 @@ _KEYS = {"incident", "libraries", "device", "step", "window", "ends_window", "we
 _KEYS |= {"training", "frozen", "optimized", "usual_inputs", "good_batch", "has_trained", "hparams"}
 _KEYS |= {"objects", "usual_infinities", "lost_arguments", "unsaved_arguments", "lost_in_batch"}
 _SCALARS = (int, float, bool, str, type(None))
-
-Attributes = Sequence[tuple[nn.Module, Mapping[str, Any]]]
 
 
 class BundleError(ValueError):
@@ -86,9 +86,9 @@ def pack(
         "step": scene.step.settings(),
         "window": window,
         "ends_window": guilty is scene.window[-1],
-        "weights": None if model.is_sharded else {name: to_host(tensor) for name, tensor in weights.items()},
+        "weights": None if model.is_sharded else {name: to_cpu(tensor) for name, tensor in weights.items()},
         "fingerprints": {name: [mark, dtype_name(tensors[name].dtype)] for name, mark in marks.items()},
-        "buffers": {name: to_host(tensor) for name, tensor in buffers.items() if name not in marks},
+        "buffers": {name: to_cpu(tensor) for name, tensor in buffers.items() if name not in marks},
         "attributes": {name: encode(value, name, []) for name, value in attributes.items()},
         "objects": {name: encode(value, name, []) for name, value in objects.items()},
         "usual_infinities": sorted(scene.usual_infinities),
@@ -109,7 +109,7 @@ def _code_of(micro: MicroBatch) -> object:
     return micro.step and getattr(micro.step.function, "__code__", micro.step.function)
 
 
-def plain_attributes(model: ModelIndex, attributes: Attributes) -> dict[str, Any]:
+def plain_attributes(model: ModelIndex, state: ModuleState) -> dict[str, Any]:
     """Pick the public attributes that are state, such as an annealed temperature or an RNN's carry."""
 
     def is_state(value: Any) -> bool:
@@ -118,7 +118,7 @@ def plain_attributes(model: ModelIndex, attributes: Attributes) -> dict[str, Any
 
     return {
         model.path(module, key): value
-        for module, values in attributes
+        for module, values in state.attributes
         for key, value in values.items()
         if id(module) in model.module_names and not key.startswith("_") and key != "training" and is_state(value)
     }
@@ -284,3 +284,23 @@ def _require_match(weights: Mapping[str, Tensor] | None, model: ModelIndex) -> N
         else:
             continue
         raise BundleError(f"The model doesn't match the bundle: {problem}.")
+
+
+def in_precision(bundle: dict[str, Any], precision: str) -> dict[str, Any]:
+    """Return a bundle with its floats cast, and its step set to run under one of Lightning's precisions."""
+    if precision not in PRECISIONS:
+        raise ValueError(f"`precision` must be one of {', '.join(map(repr, PRECISIONS))}, got {precision!r:.80}.")
+    autocast, dtype = PRECISIONS[precision]
+
+    def cast(value: Any) -> Any:
+        return value.to(getattr(torch, dtype)) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    tensors = {
+        key: tree_map(cast, bundle[key]) for key in ("weights", "buffers", "attributes", "objects", "good_batch")
+    }
+    window = [saved | {"batch": tree_map(cast, saved["batch"])} for saved in bundle["window"]]
+    return (
+        bundle
+        | tensors
+        | {"window": window, "cast_to": dtype, "step": bundle["step"] | {"autocast": autocast, "default_dtype": dtype}}
+    )

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_nanguard.base.host import unknown_loss
+from lightning_nanguard.base.step import unknown_loss
 from lightning_nanguard.base.text import shell_command
 from lightning_nanguard.bundles.codec import Decoder
 

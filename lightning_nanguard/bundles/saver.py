@@ -1,7 +1,6 @@
 """Saving one bundle for each distinct culprit of a run."""
 
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,8 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from lightning_nanguard.base import batches
-from lightning_nanguard.base.host import Extent
-from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.step import Extent
 from lightning_nanguard.base.tensors import size_in_bytes
 from lightning_nanguard.base.text import shell_command
 from lightning_nanguard.bundles.format import pack, plain_attributes
@@ -21,15 +19,14 @@ from lightning_nanguard.bundles.references import (
     global_name_of,
     replay_command,
 )
+from lightning_nanguard.case import SavedBundle
 from lightning_nanguard.diagnosis.findings import Patch
 from lightning_nanguard.incident import Incident, cause_of
-from lightning_nanguard.reporting.cases import SavedBundle
-from lightning_nanguard.reporting.files import Folder
 from lightning_nanguard.rerun.sandbox import model_preserved
 from lightning_nanguard.rerun.scene import Scene
-from lightning_nanguard.state.objects import object_state
-from lightning_nanguard.state.savepoint import SavedAttributes, Savepoint
-from lightning_nanguard.state.snapshots import Snapshots
+from lightning_nanguard.run import Run
+from lightning_nanguard.state.module_state import ModuleState, object_state
+from lightning_nanguard.state.savepoint import Savepoint
 
 MAX_WEIGHT_BYTES = 256 * 2**20
 """A model with more than this is saved without its frozen weights."""
@@ -43,20 +40,19 @@ class _Packed(NamedTuple):
 class BundleSaver:
     """Writes bundles to a folder. The guilty rank does the writing, since it has the batch."""
 
-    def __init__(self, model: ModelIndex, folder: Folder, earlier: Iterable[Incident], snapshots: Snapshots) -> None:
-        self.folder, self.frozen, self.budget = folder, snapshots.frozen, snapshots.budget
-        self._saved: set[tuple[Any, ...]] = {cause_of(incident) for incident in earlier if incident.bundle}
-        self._initial_attributes = plain_attributes(model, SavedAttributes(model.custom_modules).values)
+    def __init__(self, run: Run) -> None:
+        self.folder, self.frozen, self.budget = run.reporter.folder, run.snapshots.frozen, run.snapshots.budget
+        self.ranks, self.book, model = run.host.ranks, run.ledger.book, run.host.model
+        self._initial_attributes = plain_attributes(model, ModuleState(model))
         self._initial_objects = {name: value for name, value in object_state(model) if isinstance(value, Number)}
 
     def save(self, report: Incident, scene: Scene, savepoint: Savepoint, patch: Patch | None) -> SavedBundle:
         """Save a step with its report, if its culprit is new. Every rank gets the same answer."""
         culprit, saved = report.culprit, SavedBundle()
-        if culprit is None or cause_of(report) in self._saved:
+        if culprit is None or not self.book.is_first("bundle", cause_of(report)):
             return saved
-        self._saved.add(cause_of(report))
         # The guilty rank may wait long for its disk, so each use of that goes through `run_on`.
-        ranks, packed = scene.ranks, None
+        ranks, packed = self.ranks, None
         try:
             marks = ranks.run_on(culprit.rank, partial(self.plan, scene))
             packed = None if marks is None else self.pack(report, scene, savepoint, marks)
@@ -81,7 +77,7 @@ class BundleSaver:
         kept = [tensor for name, tensor in tensors.items() if name not in marks]
         self.folder.require_room(sum(map(size_in_bytes, kept)) + sum(micro.size for micro in scene.window))
         if sum(size_in_bytes(tensor) for tensor in kept if not tensor.is_cpu) > self.budget.free() / 2:
-            raise OSError("the job has too little host memory for a copy of the weights")
+            raise OSError("the job has too little CPU memory for a copy of the weights")
         return marks
 
     def _save_patch(self, patch: Patch, bundle: str | None, report: Incident) -> str:
@@ -94,12 +90,12 @@ class BundleSaver:
         return ""
 
     def pack(self, report: Incident, scene: Scene, savepoint: Savepoint, marks: dict[str, int]) -> _Packed:
-        """Bring what a bundle holds to the host."""
+        """Bring what a bundle holds to the CPU."""
         model = scene.model
         # Attributes that never changed are configuration, and a fix may well change them.
         attributes = {
             name: value
-            for name, value in plain_attributes(model, savepoint.attributes.values).items()
+            for name, value in plain_attributes(model, savepoint.state or ModuleState(model)).items()
             if value is not self._initial_attributes.get(name)
         }
         left_out: list[str] = []
@@ -117,7 +113,7 @@ class BundleSaver:
 
     def write(self, packed: _Packed, report: Incident, scene: Scene) -> SavedBundle:
         """Write a packed bundle, and work out the command that replays it."""
-        (contents, left_out), model, ranks = packed, scene.model, scene.ranks
+        (contents, left_out), model, ranks = packed, scene.model, self.ranks
         loss_fn = scene.step.function if contents["step"]["kind"] == "loop" else None
         contents["step"]["model_global"] = loss_fn and global_name_of(model.user_module, loss_fn)
         stem = f"step-{report.global_step}" + (f"-rank-{ranks.rank}" if ranks.size > 1 else "")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard._compat.torch import clips_with_foreach, foreach_norm, group_by_device_and_dtype, local_shard
-from lightning_nanguard.base.tensors import comparable, unexpanded
+from lightning_nanguard.base.tensors import can_be_nonfinite, comparable, unexpanded
 
 _kind_of = attrgetter("__class__", "layout", "is_nested", "dtype", "device")
 
@@ -21,7 +21,7 @@ _STACK_ELEMENTS = 2**16
 _PROJECTIONS = 16
 
 
-class Plan:
+class NormGroups:
     """How to measure a list that is the same on every step, worked out once."""
 
     def __init__(self, tensors: list[Tensor], for_clipping: bool = False) -> None:
@@ -51,7 +51,7 @@ class Plan:
         self.order = stacked + self.unstacked
 
 
-NO_PLAN = Plan([])
+UNSORTED = NormGroups([])
 
 
 class Norms:
@@ -62,32 +62,34 @@ class Norms:
 
     __slots__ = ("order", "vectors")
 
-    def __init__(self, tensors: list[Tensor], plan: Plan = NO_PLAN) -> None:
+    def __init__(self, tensors: list[Tensor], groups: NormGroups = UNSORTED) -> None:
         self.vectors: list[Tensor] = []
         self.order: list[int] = []
         """Where each norm of the vectors belongs; empty if they are in order."""
-        main, rest = tensors[: plan.count], tensors[plan.count :]
-        if plan.stacks:
-            for stack in plan.stacks:
+        main, rest = tensors[: groups.count], tensors[groups.count :]
+        if groups.stacks:
+            for stack in groups.stacks:
                 rows = torch.stack([tensors[i] for i in stack]).reshape(len(stack), -1)
                 self.vectors.append(torch.linalg.vector_norm(rows, dim=1))
-            main = [tensors[i] for i in plan.unstacked]
+            main = [tensors[i] for i in groups.unstacked]
         alike, others = [], {}
-        for position, tensor in enumerate(rest, plan.count):
+        for position, tensor in enumerate(rest, groups.count):
             tensor = (
-                tensor if type(tensor) is Tensor and tensor.is_cpu and _kind_of(tensor) == plan.kind else _dense(tensor)
+                tensor
+                if type(tensor) is Tensor and tensor.is_cpu and _kind_of(tensor) == groups.kind
+                else _dense(tensor)
             )
-            if _kind_of(tensor) == plan.kind:
+            if _kind_of(tensor) == groups.kind:
                 main.append(tensor)
                 alike.append(position)
             else:
                 others[position] = tensor
-        if plan.is_few and len(main) < _MANY:
+        if groups.is_few and len(main) < _MANY:
             self.vectors += _norms(main)
         elif main:
             self.vectors.append(torch.stack(_norms(main)))
-        if plan.stacks or others:
-            self.order, positions = plan.order + alike, list(others)
+        if groups.stacks or others:
+            self.order, positions = groups.order + alike, list(others)
             for _, group, indices in group_by_device_and_dtype(list(others.values())):
                 self.vectors.append(torch.stack(_norms(group)))
                 self.order += [positions[i] for i in indices]
@@ -122,7 +124,7 @@ def _norms(group: list[Tensor]) -> tuple[Tensor, ...] | list[Tensor]:
 
 
 def read(*items: Norms | Sequence[Tensor] | None) -> list[list[float]]:
-    """Bring norms and lists of one-element tensors to the host, stalling once for each accelerator."""
+    """Bring norms and lists of one-element tensors to the CPU, stalling once for each accelerator."""
     results: list[list[float]] = []
     shuffled: list[tuple[list[int], list[float]]] = []
     waiting: dict[torch.device, list[tuple[Tensor, list[float], int]]] = {}
@@ -151,6 +153,13 @@ def read(*items: Norms | Sequence[Tensor] | None) -> list[list[float]]:
         for position, value in zip(order, values.copy(), strict=True):
             values[position] = value
     return results
+
+
+def nonfinite_among(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors whose norms are not finite."""
+    floats = {name: tensor for name, tensor in tensors.items() if can_be_nonfinite(tensor)}
+    (norms,) = read(Norms([tensor.detach() for tensor in floats.values()]))
+    return {name: floats[name] for name, norm in zip(floats, norms, strict=True) if not math.isfinite(norm)}
 
 
 def exact_norm(tensor: Tensor) -> float:

@@ -1,4 +1,4 @@
-"""The check of weights, buffers and optimizer state, made only when they are about to be trusted."""
+"""Checking the state that outlives a step: the buffers after each step, and everything before it is trusted."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -17,6 +17,7 @@ from lightning_nanguard.base.tensors import Kind, can_be_nonfinite, count_infini
 from lightning_nanguard.checks.failure import Poison, union
 from lightning_nanguard.checks.norms import Norms, read
 from lightning_nanguard.incident import Check
+from lightning_nanguard.state.buffers import SavedBuffers
 from lightning_nanguard.state.snapshot import averaged_parameters
 
 # A buffer may hold a deliberate infinity, but a normalisation layer's statistics never do.
@@ -167,3 +168,45 @@ def find_own_poison(host: Host, check: StateCheck, *, ignore: Collection[str] = 
     bad_rate = bad_setting(host.optimizers, read_tensors=True) if rates else None
     poison = check.find(host.optimizers, averaged_parameters(host), ignore)
     return replace(poison, untrained=()) if poison and bad_rate else poison or bad_rate
+
+
+class BufferCheck:
+    """Reads the buffers' norms, and looks closer only when they change between finite, Inf and NaN."""
+
+    def __init__(self, saved: SavedBuffers, placeholders: Collection[str]) -> None:
+        self.saved = saved
+        self.placeholders = placeholders
+        self.healed: list[str] = []
+        """Spoiled in the open window, and restored before its end for a checkpoint or a validation."""
+        self._usual: list[str | None] = []
+
+    def heal(self, spoiled: list[str]) -> None:
+        """Note buffers that are restored before their window's end, which must fail all the same."""
+        self.healed += spoiled
+
+    def forget_healed(self) -> None:
+        self.healed = []
+
+    def tensors(self) -> list[Tensor]:
+        """Return the live buffers that can hold NaN."""
+        slots = self.saved.model.buffer_slots()
+        return [buffer for _, _, buffer in slots if buffer is not None and can_be_nonfinite(buffer)] if slots else []
+
+    def judge(self, norms: list[float]) -> tuple[list[str], list[str]]:
+        """Return the buffers that this window spoiled, and those that were NaN before it."""
+        healed, self.healed = self.healed, []
+        pattern: list[str | None] = []
+        if not math.isfinite(sum(norms)):
+            pattern = [None if math.isfinite(norm) else kind_of(norm) for norm in norms]
+        if not pattern or pattern == self._usual:
+            self._usual = pattern
+            return healed, []
+        spoiled = self.saved.spoiled()
+        stale = [
+            name
+            for name, buffer in self.saved.values().items()
+            if name not in self.placeholders and nonfinite_kind(buffer) == "NaN"
+        ]
+        if not spoiled and not stale:
+            self._usual = pattern
+        return healed + spoiled, stale

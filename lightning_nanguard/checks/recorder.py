@@ -7,14 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from lightning_nanguard.base.batch_copies import COPIED_BYTES, MAX_BYTES, BatchCopier, BatchCopy
-from lightning_nanguard.base.host import Host, Step
+from lightning_nanguard.base.host import Host
 from lightning_nanguard.base.rng import GlobalGenerators, RandomState
+from lightning_nanguard.base.step import Step
 from lightning_nanguard.base.tensors import LARGE_BYTES
-from lightning_nanguard.checks.buffer_check import BufferCheck
-from lightning_nanguard.checks.poison import StateCheck
+from lightning_nanguard.checks.norms import nonfinite_among
+from lightning_nanguard.checks.poison import BufferCheck, StateCheck
 from lightning_nanguard.checks.step_check import StepCheck
 from lightning_nanguard.checks.window import MicroBatch, Window, make_room
 from lightning_nanguard.state.gradients import Gradients
+from lightning_nanguard.state.module_state import attribute_tensors
 from lightning_nanguard.state.run_buffers import RunBuffers
 
 
@@ -35,6 +37,8 @@ class Recorder:
         self.check = StepCheck(host, BufferCheck(self.buffers, self.state_check.placeholders))
         # Without replays a copy serves only to find the rows of a non-finite input.
         self.copier = BatchCopier(host.model.devices, MAX_BYTES if replays else COPIED_BYTES)
+        self.usual_infinities: set[str] | None = None
+        """The buffers and attributes that hold a deliberate infinity. That is known once a step has been good."""
         self._largest = 0
         """The bytes of the largest batch so far."""
         self._generators = GlobalGenerators()
@@ -59,7 +63,7 @@ class Recorder:
         if isinstance(micro.kept, BatchCopy) and micro.kept.refused:
             self.on_limit(micro.kept.refused)
         self._largest = max(self._largest, micro.size)
-        if self._largest * (len(window) + 3) > LARGE_BYTES:
+        if self._largest * (len(window) + 3) > min(self.copier.limit, LARGE_BYTES):
             older = [*self._good, *window]
             self.copier.review_limit(micro.size + sum(other.size for other in older))
             if make_room(micro.size, older, self.copier.limit) and self.replays:
@@ -82,6 +86,9 @@ class Recorder:
 
     def keep_as_good(self, micro: MicroBatch) -> None:
         self.notice_edits(micro)
+        if self.usual_infinities is None:
+            self.host.model.refresh()
+            self.usual_infinities = set(nonfinite_among(self.host.model.buffers() | attribute_tensors(self.host.model)))
         if micro not in self._good:
             micro.step = None  # a closure may hold activations
             self._good.append(micro)

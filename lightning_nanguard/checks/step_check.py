@@ -1,7 +1,9 @@
 """The verdict on one optimizer step: one pass over the gradients, one read-back, one small collective."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,16 +12,79 @@ from torch.optim import Optimizer
 from lightning_nanguard._compat.torch import local_shard, scale_of
 from lightning_nanguard.base.host import ForcedStep, Host
 from lightning_nanguard.base.model import is_third_party, parameters_of
+from lightning_nanguard.base.ranks import Ranks
 from lightning_nanguard.base.tensors import can_be_nonfinite, nonfinite_kind
-from lightning_nanguard.checks.buffer_check import BufferCheck
 from lightning_nanguard.checks.device_asserts import explained, is_device_assert
-from lightning_nanguard.checks.failure import Failure, Sign, merge_failures
-from lightning_nanguard.checks.locate import locate_failure, nonfinite_inputs
-from lightning_nanguard.checks.norms import NO_PLAN, Norms, Plan, read
-from lightning_nanguard.checks.poison import bad_setting, readable_rates
-from lightning_nanguard.checks.reading import FITS_EVERY_DTYPE, Reading, overflows
-from lightning_nanguard.checks.vote import Ballot, Vote
+from lightning_nanguard.checks.failure import Failure, Poison, Sign, merge_failures
+from lightning_nanguard.checks.norms import UNSORTED, NormGroups, Norms, read
+from lightning_nanguard.checks.poison import BufferCheck, bad_setting, readable_rates
+from lightning_nanguard.checks.reading import FITS_EVERY_DTYPE, Reading, locate_failure, nonfinite_inputs, overflows
 from lightning_nanguard.checks.window import MicroBatch, UsualInput, Window
+
+
+@dataclass(slots=True)
+class Queued:
+    """A step's measurements, which the device may not have made yet."""
+
+    parameters: list[Tensor]
+    gradients: list[Tensor]
+    buffer_count: int
+    norms: list[Norms]
+    """Of the gradients, the buffers and the last batch's inputs, in that order."""
+    losses: list[Tensor]
+    scale: Tensor | None
+    are_gradients_scaled: bool
+    rate: float
+    bad_rate: Poison | None
+    weights: list[Tensor]
+    weight_norms: Norms | None
+    unclipped: Norms | list[Tensor] | None
+    """The gradients' norms from before the user's own clipping."""
+    vote: list[Tensor] | None = None
+
+
+class Vote:
+    """Sums each rank's doubt, squared gradient norm and loss. Only a step that some rank doubts needs a closer look."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self._device = torch.empty(0, device=ranks.device).device  # with its index
+        self._usual: Tensor | None = None
+        """Which buffers were NaN or Inf in the last good step."""
+        self._latest: Tensor | None = None
+
+    def cast(self, ballot: Queued, shards: float, has_doubts: bool) -> Tensor:
+        """Return the three sums, for gradients that are split into ``shards``. Every rank must call this."""
+        limited = [
+            v for norms in (ballot.weight_norms, ballot.unclipped) if isinstance(norms, Norms) for v in norms.vectors
+        ]
+        groups = (ballot.norms[0].vectors, ballot.losses, limited, ballot.norms[1].vectors)
+        tensors = [tensor for group in groups for tensor in group] + ([] if ballot.scale is None else [ballot.scale])
+        if has_doubts or any(tensor.device != self._device and not tensor.is_cpu for tensor in tensors):
+            self._latest = None
+            return self.ranks.sum_on_device(torch.ones(3, dtype=torch.float64, device=self._device))
+        norms, losses, others, buffers = map(self._joined, groups)
+        square, loss = norms.square().sum(), losses.sum()
+        if ballot.scale is not None:
+            scale = ballot.scale.reshape(())
+            loss, square = loss / scale, square / scale.square() if ballot.are_gradients_scaled else square
+        is_fine = (square + others.square().sum() + 0 * loss) <= FITS_EVERY_DTYPE**2  # which NaN is not
+        self._latest = latest = buffers.nan_to_num(-1.0, -2.0, -2.0).clamp(max=0)
+        if self._usual is None or self._usual.shape != latest.shape:
+            self._usual = torch.zeros_like(latest)
+        is_fine &= (latest == self._usual).all()
+        return self.ranks.sum_on_device(torch.stack([(~is_fine).double(), square * shards, loss]))
+
+    def accept(self) -> None:
+        """Take the latest step's buffers as usual, since a closer look has found their infinities harmless."""
+        self._usual = self._latest
+
+    def _joined(self, tensors: Sequence[Tensor]) -> Tensor:
+        vectors = [tensor.reshape(-1) for tensor in tensors]
+        if any(vector.device != self._device for vector in vectors):
+            # Such as the norm of a buffer on the CPU. Its copy belongs to this upload alone, which so needs no wait.
+            vectors = [v.clone().to(self._device, non_blocking=True) for v in vectors]
+        return (torch.cat(vectors) if vectors else torch.zeros(0, device=self._device)).double()
 
 
 class StepCheck:
@@ -30,7 +95,7 @@ class StepCheck:
         self.buffers = buffers
         self.usual_inputs: set[UsualInput] = set()
         self._is_sharded = host.model.is_sharded
-        self._plans: dict[int, tuple[int, Plan]] = {}
+        self._groups: dict[int, tuple[int, NormGroups]] = {}
         self._masked_weights: dict[int, set[int]] = {}
         self._shares: dict[int, float] = {}
         self._vote = Vote(host.ranks)
@@ -46,7 +111,7 @@ class StepCheck:
             micro.gradient_norms[id(optimizer)] = self._norms(optimizer, gradients_of(parameters_of(optimizer))[1], [])
 
     def record_reading(self, micro: MicroBatch, reading: Reading) -> None:
-        """Do the same from norms that are on the host already."""
+        """Do the same from norms that are on the CPU already."""
         norms = [torch.tensor(reading.norms, dtype=torch.float64, device="cpu") * reading.scale]
         micro.gradient_norms = {id(optimizer): norms for optimizer in self.host.optimizers}
 
@@ -76,63 +141,73 @@ class StepCheck:
         return failure
 
     def measure(self, window: Window, optimizer: Optimizer | None, with_other_ranks: bool = False) -> Reading:
-        """Bring the step's losses and norms to the host, with one read-back."""
+        """Bring the step's losses and norms to the CPU, with one read-back."""
         try:
-            return self._measure(window, optimizer, with_other_ranks and self.host.ranks.size > 1)
+            queued = self._queue(window, optimizer, votes=with_other_ranks and self.host.ranks.size > 1)
+            return self._read(queued, window, optimizer)
         except RuntimeError as error:
             if is_device_assert(error):
                 raise explained(error, self.host.model) from error
             raise
 
-    def _measure(self, window: Window, optimizer: Optimizer | None, votes: bool) -> Reading:
+    def _queue(self, window: Window, optimizer: Optimizer | None, votes: bool) -> Queued:
+        """Start all the measurements on their devices."""
         host, last = self.host, window[-1]
         all_parameters = host.parameters_in_step(optimizer)
         parameters, gradients = gradients_of(all_parameters)
-        buffers = self.buffers.tensors()
         scale = None if host.scaler is None else scale_of(host.scaler)
-        is_scaled = scale is not None and host.gradients_are_scaled(optimizer)
         rates = [] if optimizer is None else readable_rates(optimizer)
-        bad_rate = None if math.isfinite(sum(rates)) else bad_setting(host.optimizers)
         # Any other optimizer may spoil a weight that the next batches don't use, and the wrong one would be charged.
         weights = all_parameters if is_third_party(optimizer) else []
-        weight_norms = Norms([weight.detach() for weight in weights]) if weights else None
-        unclipped = last.gradient_norms.get(id(optimizer)) if scale is None else None
-        losses = last.losses if len(window) == 1 else [loss for micro in window for loss in micro.losses]
-        if votes:
-            parts = [self._norms(optimizer, gradients, []), Norms(buffers), Norms(last.inputs)]
-            shares = set(map(self._shard_count, parameters)) if self._is_sharded else set()
-            others = [
-                vector for norms in (weight_norms, unclipped) if isinstance(norms, Norms) for vector in norms.vectors
-            ]
-            has_doubts = bool(bad_rate or self.buffers.healed) or len(shares) > 1
-            ballot = Ballot(
-                parts[0].vectors, max(shares, default=1), losses, scale, is_scaled, others, parts[1].vectors, has_doubts
-            )
-            vote = [self._vote.cast(ballot)]
-        else:
-            parts, vote = [self._norms(optimizer, gradients, buffers + last.inputs)], []
-        earlier_inputs = [micro.input_norms for micro in window[:-1]] if len(window) > 1 else []
-        loss_values, scales, sums, weight_values, unclipped_values, *rest = read(
-            losses, None if scale is None else (scale,), vote, weight_norms, unclipped, *earlier_inputs, *parts
+        buffers = self.buffers.tensors()
+        queued = Queued(
+            parameters,
+            gradients,
+            len(buffers),
+            # One pass takes them all, unless the vote needs them apart.
+            [self._norms(optimizer, gradients, []), Norms(buffers), Norms(last.inputs)]
+            if votes
+            else [self._norms(optimizer, gradients, buffers + last.inputs)],
+            last.losses if len(window) == 1 else [loss for micro in window for loss in micro.losses],
+            scale,
+            scale is not None and host.gradients_are_scaled(optimizer),
+            max(rates) if rates else math.nan,
+            None if math.isfinite(sum(rates)) else bad_setting(host.optimizers),
+            weights,
+            Norms([weight.detach() for weight in weights]) if weights else None,
+            last.gradient_norms.get(id(optimizer)) if scale is None else None,
         )
-        norms = rest[-3] + rest[-2] + rest[-1] if votes else rest[-1]
-        first_buffer, first_input = len(gradients), len(gradients) + len(buffers)
-        input_norms = [*rest[: len(earlier_inputs)], norms[first_input:]]
-        reading = Reading(parameters, norms[:first_buffer], loss_values, input_norms, bad_setting=bad_rate, vote=sums)
-        reading.learning_rate = max(rates) if rates else math.nan
+        if votes:
+            shares = set(map(self._shard_count, parameters)) if self._is_sharded else set()
+            has_doubts = bool(queued.bad_rate or self.buffers.healed) or len(shares) > 1
+            queued.vote = [self._vote.cast(queued, max(shares, default=1), has_doubts)]
+        return queued
+
+    def _read(self, queued: Queued, window: Window, optimizer: Optimizer | None) -> Reading:
+        """Wait for the measurements, and look closer at those that are not finite."""
+        earlier = [micro.input_norms for micro in window[:-1]]
+        scale = None if queued.scale is None else (queued.scale,)
+        losses, scales, vote, weight_norms, unclipped, *rest = read(
+            queued.losses, scale, queued.vote, queued.weight_norms, queued.unclipped, *earlier, *queued.norms
+        )
+        earlier_inputs, norms = rest[: len(earlier)], list(chain.from_iterable(rest[len(earlier) :]))
+        first_buffer = len(queued.gradients)
+        first_input = first_buffer + queued.buffer_count
+        reading = Reading(queued.parameters, norms[:first_buffer], losses, [*earlier_inputs, norms[first_input:]])
+        reading.learning_rate, reading.bad_setting, reading.vote = queued.rate, queued.bad_rate, vote
         if scales and scales[0] > 0:
             reading.scale = scales[0]
-            reading.losses = [loss / reading.scale for loss in loss_values]
+            reading.losses = [loss / reading.scale for loss in losses]
         reading.loss = sum(reading.losses)
-        reading.inspect_gradients(gradients, reading.scale if is_scaled else 1.0)
-        if unclipped_values and not reading.has_bad_gradients:
-            reading.clipped_overflow = overflows(math.hypot(*unclipped_values), parameters)
-        if buffers or self.buffers.healed:
+        reading.inspect_gradients(queued.gradients, reading.scale if queued.are_gradients_scaled else 1.0)
+        if unclipped and not reading.has_bad_gradients:
+            reading.clipped_overflow = overflows(math.hypot(*unclipped), queued.parameters)
+        if queued.buffer_count or self.buffers.healed:
             reading.spoiled_buffers, reading.stale_buffers = self.buffers.judge(norms[first_buffer:first_input])
-        if weights:
-            reading.stale_weight = self._newly_nonfinite(optimizer, weights, weight_values)
-        if host.clips_by_norm and self._plans.get(id(optimizer), (0, NO_PLAN))[1].is_as_clipping:
-            reading.device_norms = parts[0].vectors[0][:first_buffer]
+        if queued.weights:
+            reading.stale_weight = self._newly_nonfinite(optimizer, queued.weights, weight_norms)
+        if self.host.clips_by_norm and self._groups.get(id(optimizer), (0, UNSORTED))[1].is_as_clipping:
+            reading.device_norms = queued.norms[0].vectors[0][:first_buffer]
         return reading
 
     def _newly_nonfinite(self, optimizer: Optimizer | None, weights: list[Tensor], norms: list[float]) -> Sign | None:
@@ -146,16 +221,16 @@ class StepCheck:
         return None
 
     def _norms(self, optimizer: Optimizer | None, gradients: list[Tensor], others: list[Tensor]) -> Norms:
-        count, plan = self._plans.get(id(optimizer), (0, NO_PLAN))
+        count, groups = self._groups.get(id(optimizer), (0, UNSORTED))
         if count != len(gradients):
             # Only while every parameter has a gradient does the same count mean the same gradients.
             is_complete = len(gradients) == sum(p.requires_grad for p in self.host.parameters_in_step(optimizer))
-            plan = Plan(gradients, self.host.clips_by_norm) if is_complete else NO_PLAN
-            self._plans[id(optimizer)] = (len(gradients), plan)
+            groups = NormGroups(gradients, self.host.clips_by_norm) if is_complete else UNSORTED
+            self._groups[id(optimizer)] = (len(gradients), groups)
         try:
-            return Norms(gradients + others, plan)
+            return Norms(gradients + others, groups)
         except RuntimeError:  # a gradient has changed its shape or become sparse
-            self._plans[id(optimizer)] = (len(gradients), NO_PLAN)
+            self._groups[id(optimizer)] = (len(gradients), UNSORTED)
             return Norms(gradients + others)
 
     def _is_bad_anywhere(self, reading: Reading, optimizer: Optimizer | None) -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_nanguard.base.batch_copies import BatchCopier, BatchCopy
 from lightning_nanguard.base.draws import Draw
-from lightning_nanguard.base.host import Extent, Position, Step
 from lightning_nanguard.base.rng import RandomState
+from lightning_nanguard.base.step import Extent, Position, Step
 from lightning_nanguard.base.tensors import can_be_nonfinite
 from lightning_nanguard.checks.norms import Norms
 

@@ -11,12 +11,11 @@ from contextlib import redirect_stdout
 
 from lightning_nanguard.base import text
 from lightning_nanguard.base.version import __version__
-from lightning_nanguard.reporting import brief
-from lightning_nanguard.reporting.tally import Group, Tally
+from lightning_nanguard.options import PRECISIONS
+from lightning_nanguard.reporting.tally import Group, Tally, offenders
 
 SUCCESS, STILL_FAILS, COULD_NOT_RUN = 0, 1, 2
 MAX_PROBLEMS = 100
-PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -145,7 +144,7 @@ def _print_run(folder: str, groups: list[Group]) -> None:
     for group in groups:
         print(f"  {group}, steps {group.steps[0]} to {group.steps[-1]}")
         if group.samples:
-            print(f"{'':>10}{brief.offenders(group.samples, 1000)}")
+            print(f"{'':>10}{offenders(group.samples, 1000)}")
     for group in groups:
         print(f"\n{group.first}")
 

@@ -6,16 +6,14 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from lightning_nanguard._compat.patching import wrapped_everywhere
-from lightning_nanguard.base.options_file import read_options
-from lightning_nanguard.cli.imports import after_import
-from lightning_nanguard.options import Options
+from lightning_nanguard.options import Options, read_options
 
 NOTHING_GUARDED = (
     "nanguard: the script has ended, and NOTHING was guarded: this process made no step with a torch.optim optimizer "
@@ -73,9 +71,9 @@ def _guarded(options: Options, trace: bool) -> Iterator[None]:
     with ExitStack() as stack:
 
         def watch_optimizers(torch: ModuleType) -> None:
-            from lightning_nanguard.cli.optimizers import OptimizerWatch
+            from lightning_nanguard.cli.optimizers import ScriptOptimizers
 
-            watch = stack.enter_context(OptimizerWatch(options, trace))
+            watch = stack.enter_context(ScriptOptimizers(options, trace))
             guarded_something.append(lambda: watch.has_guarded)
 
         def guard_trainers(module: Any) -> None:
@@ -99,3 +97,42 @@ def _guarded(options: Options, trace: bool) -> Iterator[None]:
         finally:
             if has_ended_well and not any(has_guarded() for has_guarded in guarded_something):
                 print(NOTHING_GUARDED, file=sys.stderr)
+
+
+class _Finder:
+    """Finds one module as usual, and has an action follow its loading."""
+
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self.name, self.action, self._is_searching = name, action, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self.name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None:
+            load = spec.loader.exec_module
+
+            def load_and_act(module: ModuleType) -> None:
+                del spec.loader.exec_module
+                load(module)
+                self.action(module)
+
+            spec.loader.exec_module = load_and_act
+        return spec
+
+
+@contextmanager
+def after_import(name: str, action: Callable[[ModuleType], None]) -> Iterator[None]:
+    """Call ``action`` with a module once it has been imported, now or during the block."""
+    finder = _Finder(name, action)
+    if name in sys.modules:
+        action(sys.modules[name])
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)

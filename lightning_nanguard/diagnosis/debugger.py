@@ -6,13 +6,13 @@ import pdb
 import sys
 from types import FrameType
 
-from lightning_nanguard.diagnosis.attempts import Variation, attempt
-from lightning_nanguard.diagnosis.tracing.sites import Site
-from lightning_nanguard.diagnosis.tracing.tracer import Tracer
-from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.rerun.replay import Request
+from lightning_nanguard.rerun.replayer import Replayer
+from lightning_nanguard.rerun.tracing.sites import Site
+from lightning_nanguard.rerun.tracing.tracer import Tracer
 
 
-def stop_at(scene: Scene, site: Site, fill: float) -> None:
+def stop_at(replayer: Replayer, site: Site, fill: float) -> None:
     """Replay the step, and open the debugger just before the op at ``site``."""
 
     def on_tick(tracer: Tracer) -> None:
@@ -20,7 +20,7 @@ def stop_at(scene: Scene, site: Site, fill: float) -> None:
             frames = list(tracer.sites.frames())
             _open_debugger(next((f for f in frames if tracer.sites.is_users(f.f_code.co_filename)), frames[0]))
 
-    attempt(scene, Variation(with_earlier_batches=True, fill=fill, on_tick=on_tick))
+    replayer.run(Request(trace=True, with_earlier_batches=True, fill=fill, on_tick=on_tick))
 
 
 def _open_debugger(frame: FrameType) -> None:

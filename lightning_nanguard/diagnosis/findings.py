@@ -13,20 +13,11 @@ from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.tensors import Kind, comparable, describe, first_index_of, nonfinite
 from lightning_nanguard.checks.failure import LargestGradient, Poison
 from lightning_nanguard.checks.window import NotKept
-from lightning_nanguard.diagnosis.tracing.lineage import Event, Symptom
-from lightning_nanguard.diagnosis.tracing.origins import Origin
-from lightning_nanguard.diagnosis.tracing.sites import Site
 from lightning_nanguard.incident import Phase
-
-
-class Reach(NamedTuple):
-    """What a non-finite value got to in the end."""
-
-    what: Literal["loss", "gradients", "buffer", "error", "output"]
-    name: str = ""
-    """Of the buffer, the output, or the error's type."""
-    bad: int = 0
-    total: int = 0
+from lightning_nanguard.rerun.replay import Reach
+from lightning_nanguard.rerun.tracing.lineage import Event, Symptom
+from lightning_nanguard.rerun.tracing.origins import Origin
+from lightning_nanguard.rerun.tracing.sites import Site
 
 
 @dataclass(frozen=True)
@@ -226,25 +217,12 @@ class Patch:
 
 
 @dataclass(frozen=True)
-class Insight:
-    """What further replays showed of a culprit, when it was first seen."""
-
-    cause: Cause | None = None
-    fails_in_float64: bool | None = None
-    patch: Patch | None = None
-    cures: tuple[Literal["float32", "math_attention"], ...] = ()
-    """The settings with which the step is finite."""
-    is_diverging: bool = False
-
-
-@dataclass(frozen=True)
 class Diagnosis:
     """The cause of one incident, the same on every rank."""
 
     finding: Finding | None = None
     rank: int = 0
     rows: Rows = field(default_factory=Rows)
-    insight: Insight = field(default_factory=Insight)
     reproduced: bool | None = None
     uses_half: bool = False
     """Whether the replay computed in float16 or bfloat16."""
@@ -253,6 +231,14 @@ class Diagnosis:
     error: str = ""
     """What a replay raised."""
     not_kept: NotKept | None = None
+    # The rest comes from further replays, when a culprit is first seen.
+    has_insight: bool = False
+    cause: Cause | None = None
+    fails_in_float64: bool | None = None
+    patch: Patch | None = None
+    cures: tuple[Literal["float32", "math_attention"], ...] = ()
+    """The settings with which the step is finite."""
+    is_diverging: bool = False
 
 
 def diagnose_poison(poison: Poison, model: ModelIndex, optimizers: Sequence[Optimizer], has_updated: bool) -> Diagnosis:

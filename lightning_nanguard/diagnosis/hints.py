@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 
 from lightning_nanguard._compat.frames import TORCH_FOLDER
-from lightning_nanguard.diagnosis.findings import Insight
-from lightning_nanguard.diagnosis.tracing.operands import Operand
-from lightning_nanguard.diagnosis.tracing.origins import Origin
-from lightning_nanguard.diagnosis.tracing.sites import Site
+from lightning_nanguard.diagnosis.findings import Diagnosis
+from lightning_nanguard.rerun.tracing.origins import Operand, Origin
+from lightning_nanguard.rerun.tracing.sites import Site
 
 
 class Birth:
@@ -303,12 +302,12 @@ LIBRARY_HINTS = {
 _KEPT = ("custom_backward", "log_of_probability", "half_overflows", "exp_overflows", "power_overflows")
 
 
-def hint_for(origin: Origin, loss_is_finite: bool, insight: Insight) -> str:
+def hint_for(origin: Origin, loss_is_finite: bool, diagnosis: Diagnosis) -> str:
     """Return the advice that fits an origin, and the cause behind it where that is known."""
-    birth, cause = Birth(origin), insight.cause
+    birth, cause = Birth(origin), diagnosis.cause
     name, text = next(((hint.name, hint.text) for hint in HINTS if hint.fits(birth)), ("", FALLBACK))
     library = None if origin.site is None else origin.site.library
-    if insight.is_diverging or (cause is not None and cause.kind == "weights"):
+    if diagnosis.is_diverging or (cause is not None and cause.kind == "weights"):
         text = CAUSE_HINTS["weights"]
     elif cause is not None and cause.kind in CAUSE_HINTS and name not in _KEPT:
         text = CAUSE_HINTS[cause.kind]

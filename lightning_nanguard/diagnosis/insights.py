@@ -1,69 +1,62 @@
-"""Looking behind a new culprit: the cause of its bad operand, and which fixes pass a replay.
-
-Every rank must make the same calls.
-"""
+"""Looking behind a new culprit: the cause of its bad operand, and which fixes pass a replay."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_nanguard.base import batches
-from lightning_nanguard.diagnosis.attempts import Variation, attempt
-from lightning_nanguard.diagnosis.findings import Cause, Diagnosis, Insight, RowBasis, TracedFinding
+from lightning_nanguard.base.precision import in_float32
+from lightning_nanguard.diagnosis.findings import Cause, Diagnosis, RowBasis, TracedFinding
 from lightning_nanguard.diagnosis.patches.trials import find_patch
-from lightning_nanguard.diagnosis.repairs import passes, passes_in_float32
 from lightning_nanguard.diagnosis.rows.finder import RowFinder
-from lightning_nanguard.diagnosis.tracing.lineage import symptom_of, trace_back
-from lightning_nanguard.diagnosis.tracing.origins import Origin
-from lightning_nanguard.rerun.float64 import with_float64_weights
+from lightning_nanguard.rerun.replay import Request
+from lightning_nanguard.rerun.replayer import Replayer
 from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.rerun.tracing.lineage import Ancestor, symptom_of, trace_back
+from lightning_nanguard.rerun.tracing.origins import Origin
 
 
-def with_insight(diagnosis: Diagnosis, scene: Scene, is_diverging: bool = False) -> Diagnosis:
+def with_insight(diagnosis: Diagnosis, replayer: Replayer, is_diverging: bool = False) -> Diagnosis:
     """Add what further replays show of an op. ``is_diverging`` says that the loss or the gradients grew before."""
-    finding = diagnosis.finding
+    finding, scene = diagnosis.finding, replayer.scene
     if not isinstance(finding, TracedFinding) or finding.origin.root.site is None or scene.model.is_sharded:
         return diagnosis
-    origin = finding.origin.root
+    origin, has_loss = finding.origin.root, scene.suspect.extent.has_loss  # else no replay shows that a step is finite
     is_diverging |= scene.has_trained and diagnosis.rows.basis is RowBasis.EVERY_ROW
-    has_loss = not scene.ranks.any(not scene.suspect.extent.has_loss)  # else no replay shows that a step is finite
-    fails_in_float64 = _fails_in_float64(scene)
-    cause = scene.ranks.gather(_cause_of(origin, scene, fails_in_float64))[diagnosis.rank]
-    # An edit would only hide these.
+    wide = replayer.run(Request(in_float64=True))
+    fails_in_float64 = wide.failed if all(attempt.is_faithful for attempt in wide.by_rank) else None
+    cause = _cause_of(origin, replayer, fails_in_float64)
     is_hidden_by_edit = cause is not None and (
         cause.kind in ("cancellation", "weights") or (is_diverging and cause.symptom == "large")
     )
-    may_edit = has_loss and not is_hidden_by_edit
-    patch = find_patch(origin, _with_good_batch(scene, diagnosis), diagnosis.rank) if may_edit else None
-    cures = tuple(_cures(diagnosis, origin, scene)) if has_loss else ()
-    is_diverging &= cause is not None and cause.symptom == "large" and cause.kind != "data"
-    return replace(diagnosis, insight=Insight(cause, fails_in_float64, patch, cures, is_diverging))
+    good = _good_batch(scene, diagnosis) if has_loss and not is_hidden_by_edit else None
+    return replace(
+        diagnosis,
+        has_insight=True,
+        cause=cause,
+        fails_in_float64=fails_in_float64,
+        patch=None if good is None else find_patch(origin, replayer, good),
+        cures=tuple(_cures(diagnosis, origin, replayer)) if has_loss else (),
+        is_diverging=is_diverging and cause is not None and cause.symptom == "large" and cause.kind != "data",
+    )
 
 
-def _fails_in_float64(scene: Scene) -> bool | None:
-    widen = partial(with_float64_weights, scene.model)
-    result = attempt(scene, Variation(in_float64=True, other_weights=widen))
-    has_failed = result.check is not None or type(result.error) is scene.raised
-    failed, broken, unfaithful = scene.ranks.sum([has_failed, result.error is not None, not result.is_faithful])
-    return None if unfaithful else True if failed else None if broken else False
-
-
-def _cause_of(origin: Origin, scene: Scene, fails_in_float64: bool | None) -> Cause | None:
+def _cause_of(origin: Origin, replayer: Replayer, fails_in_float64: bool | None) -> Cause | None:
     found = symptom_of(origin)
     if found is None:
         return None
     position, symptom = found
-    operands = attempt(scene, Variation(history_of=origin, with_earlier_batches=True)).operands
+    operands = replayer.run(Request(trace=True, history_of=origin.key, with_earlier_batches=True)).own.operands
     operand = operands[position] if position < len(operands) else None
     if operand is None:
         return None
     source = trace_back(operand, symptom)
     if source.tensor is not None:
         has_grown = source.source == "parameter" and symptom == "large"
-        is_data = source.source == "input" and (symptom != "large" or _is_unusual(source.tensor, source.peak, scene))
+        is_data = source.source == "input" and (symptom != "large" or _is_unusual(source, replayer.scene))
         kind: Any = "data" if is_data else "weights" if has_grown else "op"
         return Cause(symptom, kind, tensor=source.tensor, peak=source.peak)
     if source.site is None:
@@ -75,23 +68,36 @@ def _cause_of(origin: Origin, scene: Scene, fails_in_float64: bool | None) -> Ca
     return Cause(symptom, event or "op", source.site, peak=source.peak)
 
 
-def _is_unusual(path: str, peak: float, scene: Scene) -> bool:
+def _is_unusual(source: Ancestor, scene: Scene) -> bool:
     """Say whether an input is far larger than it was in a good batch."""
-    usual = batches.tensors_in(scene.good and scene.good.batch).get(path)
-    return usual is not None and usual.numel() > 0 and peak > 10 * float(usual.detach().abs().max())
+    usual = batches.tensors_in(scene.good and scene.good.batch).get(source.tensor or "")
+    return usual is not None and usual.numel() > 0 and source.peak > 10 * float(usual.detach().abs().max())
 
 
-def _with_good_batch(scene: Scene, diagnosis: Diagnosis) -> Scene:
-    """Where no batch has been good yet, let the bad one without its guilty rows stand for one."""
-    if scene.good is not None or not diagnosis.rows.rows or scene.ranks.size > 1:
-        return scene
-    return replace(scene, good=RowFinder(scene).without(diagnosis.rows))
+def _good_batch(scene: Scene, diagnosis: Diagnosis) -> Request | None:
+    """Return the request for a good batch. Before there is one, the bad one without its guilty rows stands in."""
+    if scene.good is not None:
+        return Request(on_good_batch=True)
+    rest = RowFinder(scene).without(diagnosis.rows) if diagnosis.rows.rows else None
+    return None if rest is None else Request(batch=rest.batch)
 
 
-def _cures(diagnosis: Diagnosis, origin: Origin, scene: Scene) -> Iterator[Any]:
-    if diagnosis.uses_half and passes_in_float32(scene):
+def _cures(diagnosis: Diagnosis, origin: Origin, replayer: Replayer) -> Iterator[Any]:
+    if diagnosis.uses_half and passes_in_float32(replayer):
         yield "float32"
-    if "scaled_dot_product" in (origin.op or ""):
-        plain_attention = partial(sdpa_kernel, SDPBackend.MATH)
-        if passes(scene, Variation(trace=False, with_edit=plain_attention)):
-            yield "math_attention"
+    if "scaled_dot_product" in (origin.op or "") and replayer.run(Request(change=_with_plain_attention)).passed:
+        yield "math_attention"
+
+
+def passes_in_float32(replayer: Replayer) -> bool:
+    """Say whether the step is finite with the whole model in float32."""
+    return replayer.scene.model.root is not None and replayer.run(Request(change=_all_in_float32)).passed
+
+
+def _all_in_float32(scene: Scene) -> AbstractContextManager[Any]:
+    # The root's children too, for a step that calls them itself.
+    return in_float32(scene.model, {name: True for name in scene.model.module_names.values() if "." not in name})
+
+
+def _with_plain_attention(scene: Scene) -> AbstractContextManager[Any]:
+    return sdpa_kernel(SDPBackend.MATH)

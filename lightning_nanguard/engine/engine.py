@@ -10,27 +10,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanguard.base.batch_copies import BatchCopier
 from lightning_nanguard.base.devices import is_alive, is_capturing
-from lightning_nanguard.base.host import ForcedStep, Host, Step
-from lightning_nanguard.checks.device_asserts import BCE_ADVICE, asserting_losses
+from lightning_nanguard.base.host import ForcedStep
+from lightning_nanguard.base.model import is_third_party
+from lightning_nanguard.base.step import Position, Step
 from lightning_nanguard.checks.failure import Failure
-from lightning_nanguard.checks.reading import Reading
-from lightning_nanguard.checks.recorder import Recorder
 from lightning_nanguard.checks.window import MicroBatch, Window
-from lightning_nanguard.engine.claims import claim
-from lightning_nanguard.engine.keeper import Keeper
 from lightning_nanguard.engine.responder import Responder
-from lightning_nanguard.engine.update import Phase, Update
+from lightning_nanguard.engine.rollbacks import Rollbacks
+from lightning_nanguard.engine.update import Progress, Update
 from lightning_nanguard.incident import Incident
-from lightning_nanguard.ledger import Ledger
-from lightning_nanguard.options import Options, require_same
-from lightning_nanguard.reporting.reporter import Reporter
+from lightning_nanguard.run import Run
 from lightning_nanguard.state.metrics import SavedMetrics
-from lightning_nanguard.state.redo import Redo
 from lightning_nanguard.state.savepoint import Savepoint
-
-MAX_WINDOW = 1024
 
 
 class Barrier(Enum):
@@ -63,23 +55,17 @@ class Verdict(NamedTuple):
 class Engine:
     """Guards one run.
 
-    For each batch a host calls ``barrier(BATCH)``, ``begin_batch``, the ``record`` verbs and ``end_batch``. Around
-    each optimizer step it calls ``before_update`` and, whatever the verdict, ``after_update``. Between those, a
-    veto may turn into a ``retry``.
+    For each batch it gets ``barrier(BATCH)``, ``begin_batch``, the ``record`` verbs and ``end_batch``. Around each
+    optimizer step the gate calls ``before_update`` and, whatever the verdict, ``after_update``. Between those, a veto
+    may turn into a ``retry``.
     """
 
-    def __init__(
-        self, options: Options, host: Host, ledger: Ledger, reporter: Reporter, on_incident: Callable[[Incident], None]
-    ) -> None:
-        require_same(host.ranks.gather(options))
-        if host.sees_whole_step:
-            claim(host.optimizers)
-        self._host, self._ledger, self._reporter = host, ledger, reporter
-        self._recorder = Recorder(host, bool(options.diagnose), reporter.batch_limit, reporter.buffer_not_undone)
-        self._keeper = Keeper(options, host, ledger, reporter, self._recorder)
-        self._responder = Responder(options, host, ledger, reporter, self._recorder, self._keeper, on_incident)
-        self._logs_rate = "learning_rate" in options.repairs
-        self._looks_for_jumps = options.spikes or self._logs_rate
+    def __init__(self, run: Run, on_incident: Callable[[Incident], None]) -> None:
+        self._options, self._host, self._ledger = run.options, run.host, run.ledger
+        self._reporter, self._recorder = run.reporter, run.recorder
+        self._rollbacks = Rollbacks(run)
+        self._responder = Responder(run, self._rollbacks, on_incident)
+        self._examiner, self._repairs = self._responder.examiner, self._responder.repairs.enabled
         self._update: Update | None = None
         self._batch: MicroBatch | None = None
         """The one that is running."""
@@ -88,16 +74,14 @@ class Engine:
         self._last_metrics: SavedMetrics | None = None
         """From the start of the last update, while no evaluation or repair can have changed one unseen."""
         self._figures: dict[str, float] = {}
-        host.publish(self._scalars, is_news=ledger.bad_steps > 0)
-        for name in asserting_losses(host.model)[:1] if host.model.device.type not in ("cpu", "mps") else ():
-            reporter.announce(
-                "bce", f"can't save the run if NaN reaches the nn.BCELoss `{name}` on a GPU. {BCE_ADVICE}"
-            )
+        self._host.publish(self._scalars, is_news=run.ledger.bad_steps > 0)
+        for repair in self._repairs:
+            repair.apply()
 
     @property
-    def copier(self) -> BatchCopier:
-        """For a host that records its batches itself."""
-        return self._recorder.copier
+    def has_verdict(self) -> bool:
+        """Whether a step has been judged, and waits for ``after_update``."""
+        return self._update is not None and self._update.progress is not Progress.COLLECTING
 
     def stands_aside(self) -> bool:
         """Say whether a graph is being captured. Nothing can be checked then, so the host must only pass calls on."""
@@ -113,15 +97,16 @@ class Engine:
         self._last_metrics = None
         if reason is Barrier.RELOAD:
             self._update = None
-            self._keeper.forget()
-            self._responder.repairer.apply()
+            self._rollbacks.forget()
+            for repair in self._repairs:
+                repair.apply()
             return None
         upcoming, incident = None if reason is Barrier.END else self._host.upcoming, None
         # The last epoch's end counts as the run's, since averaging callbacks overwrite the weights after it.
         if reason in (Barrier.EPOCH_END, Barrier.END) and upcoming is None:
             self._judge_without_optimizer()
         if reason is not Barrier.EPOCH_END or upcoming is None:
-            incident = self._responder.verify(self._update, upcoming)
+            incident = self._verify(self._update, upcoming)
         if self._update is not None and reason in (Barrier.VALIDATION, Barrier.EPOCH_END):
             self._update.savepoint.metrics.pause(ends_epoch=reason is Barrier.EPOCH_END)
         return incident
@@ -132,10 +117,10 @@ class Engine:
         ``step`` is its own, where that differs from batch to batch. A batch from ``retry`` is passed as ``again`` too.
         """
         update = self._update = self._update or self._new_update()
-        if update.phase is Phase.ALLOWED:
+        if update.progress is Progress.ALLOWED:
             update.evaluate_again()
         elif not update.window and again is None:
-            update.savepoint.save_model(with_lists=self._responder.repairer.reruns_steps)
+            update.savepoint.save_model(with_lists=self._responder.repairs.run_steps_again)
         self._batch = self._recorder.add_batch(update.window, batch, step, again)
 
     def record_loss(self, loss: Tensor) -> None:
@@ -148,34 +133,6 @@ class Engine:
         if self._update is not None and self._update.window:
             self._recorder.check.record_gradients(self._update.window[-1])
 
-    def begin_forward(self) -> None:
-        """Begin a batch that a host will know only from ``record_backward``, since it just watches the loop."""
-        update = self._update = self._update or self._new_update()
-        if update.phase is Phase.ALLOWED:
-            update.evaluate_again()
-        elif not update.window:
-            update.savepoint.save_model()
-        elif update.reading is not None:
-            self._recorder.check.record_reading(update.window[-1], update.reading)
-
-    def record_backward(self, micro: MicroBatch, loss: Tensor | None, optimizer: Optimizer) -> Reading:
-        """Record that batch and measure the gradients at once, before the loop's own clipping changes them."""
-        update = self._update = self._update or self._new_update()
-        self._recorder.append(update.window, micro)
-        if loss is not None:
-            self._recorder.add_loss(update.window, loss)
-        earlier, reading = update.reading, self._recorder.check.measure(update.window, optimizer)
-        if earlier is not None and earlier.has_bad_gradients:
-            reading.keep_gradients_of(earlier)
-        self._batch, update.reading, update.is_read_early = micro, reading, True
-        return reading
-
-    def forget_window(self) -> None:
-        """Forget the batches so far, whose gradients the loop has thrown away."""
-        if self._update is not None:
-            self._update = Update(self._update.savepoint)
-        self._batch = None
-
     def record_error(self, error: BaseException) -> bool:
         """Say whether an error from the batch is only a bad step. If so, the host goes on as after a NaN loss."""
         update = self._update
@@ -184,15 +141,22 @@ class Engine:
         if not all(map(is_alive, self._host.model.devices)):  # any work would raise, and hide the user's error
             self._update = self._batch = None
             return False
-        if self._responder.blames_nan(update, error) or self._responder.gives_up_retry(update, error):
+        found = self._examiner.nan_behind(update, error)
+        update.error = update.error or found
+        if not found and update.retry and isinstance(error, Exception) and self._host.can_survive_errors:
+            self._reporter.failed("run a step again to repair it", error)  # which then only counts as having failed
+            update.retry.has_raised = True
+        if found or (update.retry and update.retry.has_raised):
             self.record_loss(torch.tensor(math.nan, device="cpu"))
-            if self._responder.survives_errors:
+            if self._options.survives_errors:
                 return True
             self._judge_without_optimizer()
-        else:  # a loop may catch the error and go on
+        else:  # a loop may catch the error and go on, so the batch must leave no NaN behind
             update.window.pop()
             if not update.window:
-                self._responder.clean_up_after_error(update)
+                self._rollbacks.distrust()
+                if self._options.drops_steps and self._recorder.buffers.spoiled():
+                    update.savepoint.restore()
         self._batch = None
         return False
 
@@ -203,24 +167,24 @@ class Engine:
         optimizers = self._host.optimizers
         update.number = optimizers.index(optimizer) if optimizer in optimizers else -1
         if forced is None and (self._host.is_stopped or update.is_obsolete):
-            update.enter(Phase.VETOED)
+            update.enter(Progress.VETOED)
             return Verdict(False)
         if not update.window:
             return Verdict(True)
-        update.enter(Phase.MEASURED)
+        update.enter(Progress.MEASURED)
         if update.reading is None or not update.is_read_early:
             update.reading = self._recorder.check.measure(update.window, optimizer, with_other_ranks=True)
         reading = update.reading
         failure = self._find_failure(update, forced)
         if reading.losses:
             self._figures = {"nanguard/grad_norm": reading.grad_norm, "nanguard/loss": reading.loss}
-            if self._logs_rate and optimizer is not None:
+            if "learning_rate" in self._options.repairs and optimizer is not None:
                 self._figures["nanguard/lr"] = self._ledger.rate_factor.rate_in_force(update.number, optimizer)
         update.case = None
         if failure or update.retry:
             update.case, self._last_metrics = self._responder.assess_step(update, failure), None
         is_allowed = update.case is None or (update.retry is None and not update.case.drops_step)
-        update.enter(Phase.ALLOWED if is_allowed else Phase.VETOED)
+        update.enter(Progress.ALLOWED if is_allowed else Progress.VETOED)
         if is_allowed and update.case is not None:  # now, while the weights are those that the step saw
             self._restore_nonfinite_metrics()
             update.incident = self._responder.carry_out(update.case, update)
@@ -229,36 +193,35 @@ class Engine:
     def retry(self) -> list[MicroBatch]:
         """After a veto, return the batches that a repair wants run again, if any, and rewind to before them.
 
-        The host runs each through the same verbs, with ``end_batch`` between them, and asks for a new verdict.
+        Each goes through the same verbs, with ``end_batch`` between them, and then a new verdict is due.
         """
         update = self._update
         if update is None or update.retry is None or update.retry.batches is None:
             return []
         retry, batches, update.retry.batches = update.retry, update.retry.batches, None
-        update.enter(Phase.COLLECTING)
+        update.enter(Progress.COLLECTING)
         update.window, update.error, self._batch_metrics = Window(), None, None
-        if retry.redo is None:
-            retry.redo = Redo(update.savepoint)
-        else:
-            retry.redo.rewind()
+        retry.redo.rewind()
         self._recorder.gradients.clear(update.optimizer)
         return batches
 
     def after_update(self) -> Incident | None:
         """Finish the step: count it if it was allowed, and otherwise undo it, recover and report."""
         update = self._update
-        if update is None or update.phase is Phase.COLLECTING:
+        if update is None or update.progress is Progress.COLLECTING:
             return None
-        update.enter(Phase.APPLIED if update.phase is Phase.ALLOWED else Phase.DROPPED)
+        update.enter(Progress.APPLIED if update.progress is Progress.ALLOWED else Progress.DROPPED)
         self._update = None
-        if update.phase is Phase.APPLIED:
-            self._responder.on_applied(update)
-        else:
-            update.incident = self._responder.on_dropped(update)
+        if update.progress is Progress.APPLIED:
+            self._note_applied(update)
+        elif update.case is not None:
+            update.incident = self._responder.carry_out(update.case, update)
+        else:  # the step is not bad itself, but follows a rollback or a stop
+            self._ledger.count_step(is_lost=True)
+            self._responder.undo(update)
         self._host.early_moves = None
         self._host.publish(self._scalars)
-        may_go_on = self._host.steps_freely or (update.phase is Phase.DROPPED and self._host.sees_whole_step)
-        if self._batch is not None and may_go_on:
+        if self._batch is not None:
             self._continue_batch(update, self._batch)
         return update.incident
 
@@ -267,14 +230,11 @@ class Engine:
         update, host = self._update, self._host
         if update is not None and update.earlier_in_batch:
             self._undo_late_changes(update)
-        elif update is not None or self._responder.has_seen_empty_batch:
+        elif update is not None or self._responder.empty_batches.has_seen_one:
             self._restore_nonfinite_metrics()
         self._batch = self._batch_metrics = None
         if update is not None and self._update is update and update.window:
-            if host.steps_freely and len(update.window) >= MAX_WINDOW:
-                self._reporter.no_optimizer_step(MAX_WINDOW)
-                self._judge_without_optimizer()
-            elif host.runs_forward_only or (host.steps_freely and (update.error or not update.has_loss)):
+            if self._is_stranded(update):
                 self._judge_without_optimizer()
             else:
                 self._recorder.end_batch(update.window[-1])
@@ -289,12 +249,15 @@ class Engine:
         if not all(map(is_alive, self._host.model.devices)):
             return nullcontext(True)  # saving then fails just as it does without the guard
         savepoint = self._update.savepoint if self._update is not None and self._update.window else None
-        return self._keeper.rescued(savepoint, goes_on) if self._responder.policy.drops_steps else nullcontext(True)
+        return self._rollbacks.rescued(savepoint, goes_on) if self._options.drops_steps else nullcontext(True)
 
     def close(self) -> None:
         """Undo the repairs' patches, and free the snapshots, which must not wait for the garbage collector."""
-        self._keeper.forget()
-        self._ledger.float32.lift()
+        self._rollbacks.forget()
+        for repair in self._repairs:
+            repair.lift()
+        for history in self._ledger.histories.values():
+            history.records.clear()  # they hold the parameters
 
     def _new_update(self) -> Update:
         savepoint = Savepoint(self._host, self._recorder.buffers, self._last_metrics)
@@ -309,47 +272,87 @@ class Engine:
             return None
         self._update = None
         incident = None
-        if self._keeper.needs_verifying():
-            incident = self._responder.verify(None, self._host.position)
-            self._keeper.keep_verified()
+        if self._rollbacks.needs_verifying():
+            incident = self._verify(None, self._host.position)
+            self._rollbacks.keep_verified()
         self._update = self._new_update()
         self._batch_metrics = self._update.savepoint.metrics
         return incident
 
+    def _verify(self, update: Update | None, upcoming: Position | None) -> Incident | None:
+        """Make sure that the state is finite. ``upcoming`` is the next batch, or ``None`` if none will come."""
+        recorder, is_open = self._recorder, update is not None and bool(update.window)
+        spoiled = recorder.buffers.spoiled() if is_open else []
+        if update is not None and spoiled and self._options.drops_steps:  # the window will be dropped at its end
+            recorder.check.buffers.heal(spoiled)
+            update.savepoint.restore()
+        case = self._responder.assess_state(spoiled, upcoming)
+        if case is None or update is None or not self._options.drops_steps:
+            return None if case is None else self._responder.carry_out(case, None)
+        if is_open:
+            update.savepoint.restore()
+        incident = self._responder.carry_out(case, None)
+        recorder.check.buffers.forget_healed()
+        update.is_obsolete, update.savepoint = is_open, Savepoint(self._host, recorder.buffers)
+        update.savepoint.save_model()
+        return incident
+
+    def _note_applied(self, update: Update) -> None:
+        reading, last, optimizer = update.reading, update.window[-1], update.optimizer
+        assert reading is not None
+        if update.is_step:
+            if update.case is None:  # a case has counted its own
+                self._ledger.count_step()
+            self._rollbacks.note_update(last.position, reading.grad_norm)
+        if update.is_good:
+            self._responder.policy.on_good_step(update.number)
+            self._ledger.histories[update.number].add(self._responder.figures_of(update))
+            if self._rollbacks.just_before and optimizer and is_third_party(optimizer) and self._examiner.may_replay:
+                self._rollbacks.record_update(optimizer, self._examiner.replayer(update, 0))
+            self._examiner.investigator.offenders.acquit(last.draw)
+            self._recorder.keep_as_good(last)
+        self._recorder.gradients.after_good_step(optimizer, reading.parameters)
+
+    def _is_stranded(self, update: Update) -> bool:
+        """Say whether no optimizer step will end a window that is open after its batch."""
+        return self._host.runs_forward_only
+
     def _find_failure(self, update: Update, forced: ForcedStep | None) -> Failure | None:
-        assert update.reading is not None
-        failure = self._recorder.check.find_failure(update.window, update.optimizer, update.reading, forced)
+        reading = update.reading
+        assert reading is not None
+        failure = self._recorder.check.find_failure(update.window, update.optimizer, reading, forced)
         update.is_good = False
         if failure is not None and failure.may_be_calibration:
-            return self._responder.unless_calibration(update, failure)
-        if failure is None and self._looks_for_jumps and not update.is_trial_point:
-            failure = self._responder.find_jump(update)
+            return self._examiner.unless_calibration(update, failure, reading.scale)
+        looks_for_jumps = (self._options.spikes or self._repairs) and reading.losses and not update.is_trial_point
+        if failure is None and looks_for_jumps and update.optimizer is not None:
+            failure = self._examiner.find_jump(update, reading)
         update.is_good = failure is None
         return failure
 
     def _judge_without_optimizer(self) -> None:
         """Judge a window that no optimizer step will end."""
-        if self._update is not None and self._update.window and self._update.phase is Phase.COLLECTING:
+        if self._update is not None and self._update.window and self._update.progress is Progress.COLLECTING:
             self._batch = None
             self.before_update(None)
             self.after_update()
 
     def _continue_batch(self, ended: Update, batch: MicroBatch) -> None:
-        """Open the next update inside a batch, whose remaining code may step again, log or change buffers."""
+        """After a dropped step, save the state once more, since the rest of its batch may log or change buffers."""
+        if ended.progress is Progress.DROPPED:
+            self._open_in_batch(ended)
+
+    def _open_in_batch(self, ended: Update) -> Update:
         update = self._update = self._new_update()
         update.savepoint.save_model()
-        update.earlier_in_batch = (*ended.earlier_in_batch, ended.phase)
-        if self._host.steps_freely:
-            rolled_back = ended.case is not None and ended.case.has_rolled_back
-            update.is_obsolete = rolled_back or (ended.is_obsolete and bool(ended.earlier_in_batch))
-            batch.losses = []
-            update.window.append(batch)
+        update.earlier_in_batch = (*ended.earlier_in_batch, ended.progress)
+        return update
 
     def _undo_late_changes(self, update: Update) -> None:
         """Undo what a batch went on to do after a dropped step."""
-        if update.earlier_in_batch[-1] is Phase.DROPPED:
+        if update.earlier_in_batch[-1] is Progress.DROPPED:
             update.savepoint.restore()
-        elif Phase.DROPPED in update.earlier_in_batch:
+        elif Progress.DROPPED in update.earlier_in_batch:
             update.savepoint.metrics.restore_nonfinite(alone=False)
         update.earlier_in_batch = ()
         if not update.has_loss:
@@ -358,7 +361,7 @@ class Engine:
     def _restore_nonfinite_metrics(self) -> None:
         """Undo the NaN metrics of a batch with a NaN loss, whose window may yet go ahead without it."""
         batch, metrics = self._batch, self._batch_metrics
-        if batch is not None and metrics is not None and self._responder.may_be_empty(batch, self._update):
+        if batch is not None and metrics is not None and self._responder.empty_batches.has_bad_loss(batch):
             metrics.restore_nonfinite(alone=True)
 
     def _scalars(self) -> dict[str, float]:

@@ -3,25 +3,73 @@
 Ranks may have different numbers of such batches, so each checks and replays its own, with no collective.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from lightning_nanguard.base import batches
 from lightning_nanguard.base.batch_copies import BatchCopier
 from lightning_nanguard.base.draws import Draw
-from lightning_nanguard.base.host import Position, Step
 from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.precision import in_float32
 from lightning_nanguard.base.rng import GlobalGenerators, RandomState
+from lightning_nanguard.base.step import Position, Step
+from lightning_nanguard.base.tensors import can_be_nonfinite, kind_of, nonfinite_kind
+from lightning_nanguard.case import Case
 from lightning_nanguard.checks.failure import Failure, Sign
-from lightning_nanguard.checks.outputs import Output, first_bad_output
+from lightning_nanguard.checks.norms import Norms, read
 from lightning_nanguard.checks.window import MicroBatch, make_room
+from lightning_nanguard.diagnosis.book import FaultBook
 from lightning_nanguard.diagnosis.findings import Unknown
 from lightning_nanguard.diagnosis.investigator import Investigator
-from lightning_nanguard.incident import Incident, Stage, cause_of
+from lightning_nanguard.incident import Check, Incident, Stage, cause_of
 from lightning_nanguard.options import Options
-from lightning_nanguard.reporting.cases import Case, incident_of
 from lightning_nanguard.reporting.reporter import Reporter
+from lightning_nanguard.reporting.wording import incident_of
+from lightning_nanguard.rerun.replayer import Replayer
 from lightning_nanguard.rerun.scene import Scene
+
+
+class Output(NamedTuple):
+    """One result of a step, under its name in a report."""
+
+    check: Check
+    name: str
+    value: Tensor | float
+
+
+def outputs_of_step(returned: Any, logged: Mapping[str, Any], is_prediction: bool) -> list[Output]:
+    """Return the results of a step that can be NaN, the logged ones first."""
+    outputs = [
+        Output("loss" if "loss" in name.lower() else "metric", name, value)
+        for name, value in logged.items()
+        if isinstance(value, float) or (isinstance(value, Tensor) and can_be_nonfinite(value))
+    ]
+    for path, tensor in batches.tensors_in(returned).items():
+        if can_be_nonfinite(tensor) and not tensor.is_nested:
+            is_loss = not is_prediction and tensor.dim() == 0 and path in ("batch", 'batch["loss"]')
+            name = (
+                "the loss" if is_loss else path.replace("batch", "the prediction" if is_prediction else "the output", 1)
+            )
+            outputs.append(Output("loss" if is_loss else "prediction", name, tensor))
+    return outputs
+
+
+def first_bad_output(outputs: list[Output]) -> tuple[Output, Sign] | None:
+    """Find a NaN, or an infinite loss, with one read-back. Other infinities are often meant, as in masked logits."""
+    tensors = [output.value.detach() for output in outputs if isinstance(output.value, Tensor)]
+    norms = iter(read(Norms(tensors))[0] if tensors else ())
+    for output in outputs:
+        size = next(norms) if isinstance(output.value, Tensor) else output.value
+        if math.isnan(size) or (math.isinf(size) and output.check == "loss"):
+            kind = nonfinite_kind(output.value) if isinstance(output.value, Tensor) else kind_of(size)
+            if kind is not None:
+                return output, Sign(output.check, kind, output.name)
+    return None
 
 
 class Evaluation:
@@ -31,14 +79,18 @@ class Evaluation:
         self, options: Options, model: ModelIndex, reporter: Reporter, on_incident: Callable[[Incident], None]
     ) -> None:
         self._model, self._reporter, self._on_incident = model, reporter, on_incident
+        self._repairs_precision, self._book = "precision" in options.repairs, FaultBook()
         # A sharded model can't run on one rank alone.
         why_no_replay = Unknown.NOT_ASKED if not options.diagnose else Unknown.ALONE if model.is_sharded else None
-        self._investigator = Investigator(why_no_replay, reporter.failed, searches="none")
+        self._investigator = Investigator(why_no_replay, self._book, searches="none")
         self._copier, self._generators = BatchCopier(model.devices), GlobalGenerators()
         self._batch: MicroBatch | None = None
         self._good: MicroBatch | None = None
-        self._reported: set[tuple[Any, ...]] = set()
-        self._signs: set[tuple[Stage, Sign]] = set()
+
+    def repaired(self) -> AbstractContextManager[Any]:
+        """Return a context in which the model is as a fit's repairs have left it, for use outside that fit."""
+        modules = self._reporter.ledger.float32_modules
+        return in_float32(self._model, modules) if modules and self._repairs_precision else nullcontext()
 
     def begin_batch(self, batch: Any, position: Position, draw: Draw | None) -> None:
         rng = RandomState.capture(self._model.device, self._model.generators, self._generators)
@@ -58,17 +110,17 @@ class Evaluation:
             return
         self._model.refresh()
         scene = Scene(model=self._model, step=step, window=[batch], parameters=(), is_alone=True, good=self._good)
-        failure = Failure(sign=bad[1], index=0)
-        diagnosis = replace(self._investigator.diagnose(scene, failure), rank=self._reporter.rank)
+        replayer, failure = Replayer(scene, on_error=self._reporter.failed), Failure(sign=bad[1], index=0)
+        diagnosis = replace(self._investigator.diagnose(replayer, failure), rank=self._reporter.rank)
         incident = incident_of(
             Case(position=batch.position, stage=stage, failure=failure, diagnosis=diagnosis), self._model
         )
-        is_news = (stage, *cause_of(incident)) not in self._reported
-        if is_news and (incident.culprit is not None or (stage, failure.sign) not in self._signs):
-            self._reported.add((stage, *cause_of(incident)))
+        is_new_sign = self._book.is_first("report", (stage, failure.sign))
+        if (incident.culprit is not None or is_new_sign) and self._book.is_first(
+            "report", (stage, *cause_of(incident))
+        ):
             self._on_incident(incident)
             self._reporter.evaluation_incident(incident)
-        self._signs.add((stage, failure.sign))
 
     def forget_batches(self) -> None:
         """Free the copy of the last good batch at the end of a pass."""

@@ -6,25 +6,23 @@ from typing import NamedTuple
 
 from torch.optim import Optimizer
 
+from lightning_nanguard.case import Case, Remedy
 from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.window import MicroBatch, Window
-from lightning_nanguard.diagnosis.attempts import Attempt
 from lightning_nanguard.incident import Incident
-from lightning_nanguard.recovery.remedies import Cut, Remedy
-from lightning_nanguard.reporting.cases import Case
-from lightning_nanguard.state.redo import Redo
-from lightning_nanguard.state.savepoint import Savepoint
+from lightning_nanguard.rerun.replay import Attempt
+from lightning_nanguard.state.savepoint import Redo, Savepoint
 
 ROUNDS_PER_BATCH = 4
 
 
-class Phase(Enum):
+class Progress(Enum):
     """How far an update has come."""
 
     COLLECTING = auto()
     """Its batches are running."""
     MEASURED = auto()
-    """Its losses and norms are on the host."""
+    """Its losses and norms are on the CPU."""
     ALLOWED = auto()
     """The optimizer may go ahead."""
     VETOED = auto()
@@ -35,11 +33,11 @@ class Phase(Enum):
 
 
 _NEXT = {
-    Phase.COLLECTING: (Phase.MEASURED, Phase.VETOED),
-    Phase.MEASURED: (Phase.ALLOWED, Phase.VETOED),
+    Progress.COLLECTING: (Progress.MEASURED, Progress.VETOED),
+    Progress.MEASURED: (Progress.ALLOWED, Progress.VETOED),
     # An optimizer such as LBFGS evaluates its closure again, and each evaluation is judged.
-    Phase.ALLOWED: (Phase.APPLIED, Phase.COLLECTING, Phase.MEASURED, Phase.VETOED),
-    Phase.VETOED: (Phase.DROPPED, Phase.COLLECTING),  # the second is a repair's retry
+    Progress.ALLOWED: (Progress.APPLIED, Progress.COLLECTING, Progress.MEASURED, Progress.VETOED),
+    Progress.VETOED: (Progress.DROPPED, Progress.COLLECTING),  # the second is a repair's retry
 }
 
 
@@ -57,35 +55,32 @@ class Retry:
 
     case: Case
     """Its first failure."""
-    batches_in_step: int
-    chosen_before: dict[str, bool]
-    """The modules that ran in float32 before."""
-    remedy: Remedy = field(default_factory=Remedy)
+    redo: Redo
+    rounds_left: int
+    """Each round can cure one fault of one batch on one rank."""
+    remedies: dict[str, Remedy] = field(default_factory=dict)
+    """By the repair's name."""
     batches: list[MicroBatch] | None = None
     """Those to run next."""
-    redo: Redo | None = None
-    rounds: int = 0
     has_raised: bool = False
 
-    def may_go_on(self) -> bool:
-        """Count a round, and say whether it is allowed. Each can cure one fault of one batch on one rank."""
-        self.rounds += 1
-        return self.rounds <= ROUNDS_PER_BATCH * self.batches_in_step
-
     def finish(self, is_repaired: bool) -> Case:
-        if self.redo is not None:
-            self.redo.finish(is_repaired)
-        self.case.remedy = self.remedy if is_repaired else None
+        self.redo.finish(is_repaired)
+        for remedy in self.remedies.values():
+            if is_repaired:
+                self.case.remedies.insert(0, remedy)
+            else:
+                remedy.withdraw()
         return self.case
 
 
 @dataclass(slots=True)
 class Update:
-    """The batches, savepoint, measurement and phase of one optimizer step."""
+    """The batches, savepoint, measurement and progress of one optimizer step."""
 
     savepoint: Savepoint
     window: Window = field(default_factory=Window)
-    phase: Phase = Phase.COLLECTING
+    progress: Progress = Progress.COLLECTING
     optimizer: Optimizer | None = None
     number: int = -1
     """The optimizer's place among the run's."""
@@ -100,23 +95,23 @@ class Update:
     """Whether no rank found anything non-finite, not even an overflow of the loss scale."""
     error: StepError | None = None
     retry: Retry | None = None
-    cut: Cut | None = None
-    """The cut of the learning rate that its finite loss calls for."""
     case: Case | None = None
     """What is wrong with it, if anything."""
     incident: Incident | None = None
     is_obsolete: bool = False
     """Whether a rollback has replaced the weights that its batches ran with."""
-    earlier_in_batch: tuple[Phase, ...] = ()
+    earlier_in_batch: tuple[Progress, ...] = ()
     """How the optimizer steps ended that the running batch made before this one."""
 
-    def enter(self, phase: Phase) -> None:
-        assert phase in _NEXT.get(self.phase, ()), f"an update can't go from {self.phase.name} to {phase.name}"
-        self.phase = phase
+    def enter(self, progress: Progress) -> None:
+        assert progress in _NEXT.get(self.progress, ()), (
+            f"an update can't go from {self.progress.name} to {progress.name}"
+        )
+        self.progress = progress
 
     def evaluate_again(self) -> None:
         """Take back the last batch, which an optimizer such as LBFGS is about to run once more."""
-        self.enter(Phase.COLLECTING)
+        self.enter(Progress.COLLECTING)
         self.window.pop()
         self.reading, self.is_trial_point = None, True
 

@@ -6,14 +6,11 @@ from typing import Any
 
 from lightning_nanguard._compat.frames import TORCH_FOLDER
 from lightning_nanguard.base.model import ModelIndex
-from lightning_nanguard.base.text import Line as Evidence
-from lightning_nanguard.base.text import some_of
+from lightning_nanguard.base.text import Line, some_of
 from lightning_nanguard.diagnosis.findings import (
     Diagnosis,
     InputFinding,
-    Insight,
     NormFinding,
-    Reach,
     RowBasis,
     Rows,
     Sample,
@@ -21,10 +18,10 @@ from lightning_nanguard.diagnosis.findings import (
     UpdateFinding,
 )
 from lightning_nanguard.diagnosis.hints import STATE_HINTS, hint_for
-from lightning_nanguard.diagnosis.tracing.operands import Operand
-from lightning_nanguard.diagnosis.tracing.origins import Origin
-from lightning_nanguard.diagnosis.tracing.sites import Line, Site
 from lightning_nanguard.incident import Culprit
+from lightning_nanguard.rerun.replay import Reach
+from lightning_nanguard.rerun.tracing.origins import Operand, Origin
+from lightning_nanguard.rerun.tracing.sites import Site, SourceLine
 
 _NOT_COMPUTED = {
     "uninitialized": "left uninitialised",
@@ -68,10 +65,10 @@ def culprit_of(diagnosis: Diagnosis, model: ModelIndex) -> Culprit | None:
     if finding is None:
         return None
     if isinstance(finding, TracedFinding):
-        fields, evidence = _traced(finding, diagnosis.insight, model)
+        fields, evidence = _traced(finding, diagnosis, model)
     elif isinstance(finding, UpdateFinding):
         poison = finding.poison
-        fields, evidence = _traced(TracedFinding(finding.origin, Reach("output", poison.tensor)), Insight(), model)
+        fields, evidence = _traced(TracedFinding(finding.origin, Reach("output", poison.tensor)), Diagnosis(), model)
         fields |= {"module": model.owner_of(poison.owner or ""), "tensor": poison.tensor}
     elif isinstance(finding, InputFinding):
         was_cast = finding.is_half and finding.kind != "NaN"
@@ -86,7 +83,7 @@ def culprit_of(diagnosis: Diagnosis, model: ModelIndex) -> Culprit | None:
     else:
         module = None if finding.poison.owner is None else model.owner_of(finding.poison.owner)
         fields, evidence = {"module": module, "tensor": finding.poison.tensor, "hint": STATE_HINTS[finding.cause]}, []
-    rows, patch = diagnosis.rows, diagnosis.insight.patch
+    rows, patch = diagnosis.rows, diagnosis.patch
     return Culprit(
         phase=finding.phase,
         rank=diagnosis.rank,
@@ -94,12 +91,12 @@ def culprit_of(diagnosis: Diagnosis, model: ModelIndex) -> Culprit | None:
         samples=rows.indices,
         patch=None if patch is None else patch.diff,
         key=finding.key,
-        evidence=(*evidence, *_rows(rows), *_cures(diagnosis.insight)),
+        evidence=(*evidence, *_rows(rows), *_cures(diagnosis)),
         **fields,
     )
 
 
-def _traced(finding: TracedFinding, insight: Insight, model: ModelIndex) -> tuple[dict[str, Any], list[Evidence]]:
+def _traced(finding: TracedFinding, diagnosis: Diagnosis, model: ModelIndex) -> tuple[dict[str, Any], list[Line]]:
     origin = finding.origin.root
     site = origin.site
     if site is None:
@@ -113,12 +110,12 @@ def _traced(finding: TracedFinding, insight: Insight, model: ModelIndex) -> tupl
         "op": _op_name(origin),
         "file": line and line.file,
         "line": line and line.number,
-        "hint": hint_for(origin, loss_is_finite=finding.reach.what == "gradients", insight=insight),
+        "hint": hint_for(origin, loss_is_finite=finding.reach.what == "gradients", diagnosis=diagnosis),
     }
     return fields, [
         *_places(site),
         ("Why", _why(origin)),
-        *_cause(insight),
+        *_cause(diagnosis),
         ("Path", _path(finding)),
         *_ignored(finding),
     ]
@@ -133,23 +130,23 @@ def _line_of(site: Site | None) -> str:
     return f" ({line})" if line else ""
 
 
-def _cause(insight: Insight) -> Iterator[Evidence]:
-    cause, sentences = insight.cause, []
+def _cause(diagnosis: Diagnosis) -> Iterator[Line]:
+    cause, sentences = diagnosis.cause, []
     if cause is not None:
         value = {"zero": "0", "negative": "negative value", "large": "large value"}[cause.symptom]
         place = cause.tensor if cause.site is None else f"{cause.site.op.strip('_')}{_line_of(cause.site)}"
         detail = f", which reaches {cause.peak:.3g}" if cause.symptom == "large" else _EVENTS.get(cause.kind, "")
         sentences.append(f"The {value} goes back to {place}{detail}.")
-    if insight.fails_in_float64 is not None:
-        sentences.append("The step fails in float64 too." if insight.fails_in_float64 else "In float64 it is finite.")
+    if diagnosis.fails_in_float64 is not None:
+        sentences.append("The step fails in float64 too." if diagnosis.fails_in_float64 else "In float64 it is finite.")
     if sentences:
         yield "Cause", " ".join(sentences)
 
 
-def _cures(insight: Insight) -> Iterator[Evidence]:
+def _cures(diagnosis: Diagnosis) -> Iterator[Line]:
     settings = {"float32": "in float32", "math_attention": "under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"}
-    if insight.cures:
-        yield "Tested", f"a replay is finite {', and also '.join(settings[cure] for cure in insight.cures)}."
+    if diagnosis.cures:
+        yield "Tested", f"a replay is finite {', and also '.join(settings[cure] for cure in diagnosis.cures)}."
 
 
 def _place_in_input(finding: InputFinding) -> str:
@@ -158,7 +155,7 @@ def _place_in_input(finding: InputFinding) -> str:
     return f", first at {list(finding.first_index)}" if finding.first_index else ""
 
 
-def _rows(rows: Rows) -> Iterator[Evidence]:
+def _rows(rows: Rows) -> Iterator[Line]:
     if rows.basis in _ROWS:
         numbers = some_of(rows.rows or (), 16)
         batch = "the samples drawn for this batch" if rows.are_in_drawn_order else "this batch"
@@ -207,7 +204,7 @@ def _op_name(origin: Origin) -> str:
     return site.op.strip("_") if site.node in ("CopySlices", "AsStridedBackward0") else site.node
 
 
-def _places(site: Site) -> Iterator[Evidence]:
+def _places(site: Site) -> Iterator[Line]:
     if site.lines:
         yield "", site.lines[0].source + _cell_of(site.lines[0])
     if site.library is not None:
@@ -216,7 +213,7 @@ def _places(site: Site) -> Iterator[Evidence]:
         yield "", "called from " + ", ".join(map(str, site.lines[1:4]))
 
 
-def _cell_of(line: Line) -> str:
+def _cell_of(line: SourceLine) -> str:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     name = getattr(getattr(shell, "compile", None), "format_code_name", lambda file: None)(line.file)
     return f"    ({' '.join(name)}, line {line.number})" if name else ""
@@ -252,7 +249,7 @@ def _path(finding: TracedFinding) -> str:
     return " -> ".join(reversed(steps))
 
 
-def _ignored(finding: TracedFinding) -> Iterator[Evidence]:
+def _ignored(finding: TracedFinding) -> Iterator[Line]:
     misused = finding.origin.root.parent
     masks = list(dict.fromkeys(f"{mask.kind} {_where(mask)}" for mask in finding.masks if mask is not misused))
     if masks:

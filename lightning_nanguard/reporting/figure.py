@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from lightning_nanguard.base import text
-from lightning_nanguard.checks.trend import RunUp
+from lightning_nanguard.checks.history import RunUp
 from lightning_nanguard.incident import Incident, title
 
 _MAX_ROWS = 24

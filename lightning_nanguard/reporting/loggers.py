@@ -42,13 +42,15 @@ class Sink(ABC):
 
 
 class SummaryWriterSink(Sink):
-    """A TensorBoard ``SummaryWriter``."""
+    """A TensorBoard ``SummaryWriter``, or a logger that holds one in an ``attribute``."""
 
-    _has_layout = False
+    def __init__(self, logger: Any, attribute: str | None = None) -> None:
+        super().__init__(logger)
+        self._attribute, self._has_layout = attribute, False
 
     @property
     def writer(self) -> Any:
-        return self.logger
+        return self.logger if self._attribute is None else getattr(self.logger, self._attribute)
 
     def scalars(self, values: dict[str, float], step: int) -> None:
         if not self._has_layout:

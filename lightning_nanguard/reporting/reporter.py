@@ -11,38 +11,41 @@ from typing import Any
 
 from lightning_nanguard.base.batches import MAX_DEPTH, MAX_OBJECTS
 from lightning_nanguard.base.text import WIDTH, count
-from lightning_nanguard.checks.trend import RunUp
+from lightning_nanguard.checks.history import RunUp
 from lightning_nanguard.checks.window import NotKept
 from lightning_nanguard.incident import Incident, cause_of
 from lightning_nanguard.ledger import Ledger
-from lightning_nanguard.reporting import brief, console, figure, wording
+from lightning_nanguard.reporting import console, figure, wording
 from lightning_nanguard.reporting.files import Folder
 from lightning_nanguard.reporting.loggers import ALERTS, REPEATS, Alert, Sink
-from lightning_nanguard.reporting.tally import Tally
+from lightning_nanguard.reporting.tally import Tally, offenders, one_line
 from lightning_nanguard.state.snapshots import Room
 
 UNTHINNED_REPEATS = 3
 """Later repeats of a culprit are printed at the 4th, 16th, 64th and so on."""
 HIGH_SHARE = 0.05
 DROPS_FOR_A_SHARE = 10
-_ADVICE = "The model learns nothing from those, so fix the cause."
+LOST_DATA_ADVICE = "The model learns nothing from those, so fix the cause."
 
 
 class Reporter:
     """Tells the console, the loggers and the journal. Only rank 0 reports; any rank warns of its own troubles."""
 
     def __init__(
-        self, ledger: Ledger, folder: Folder, sinks: Sequence[Sink], log_step: Callable[[], int], rank: int
+        self,
+        ledger: Ledger,
+        folder: Folder,
+        sinks: Sequence[Sink],
+        log_step: Callable[[], int],
+        rank: int,
+        logs_repairs: bool = False,
     ) -> None:
         self.ledger, self.folder, self.log_step, self.rank = ledger, folder, log_step, rank
-        self.sinks = sinks if rank == 0 else ()
+        self.sinks, self.logs_repairs = sinks if rank == 0 else (), logs_repairs
         self._warned: set[str] = set()
         self._tally = Tally()
-        self._explained = {cause_of(incident) for incident in ledger.incidents if incident.culprit}
-        """The culprits that had their full report before a resume."""
         self._recent: deque[tuple[int, int]] = deque(maxlen=DROPS_FOR_A_SHARE)
-        self._repairs: deque[tuple[int, int]] = deque(maxlen=DROPS_FOR_A_SHARE)
-        self.logs_repairs = self._has_news = False
+        self._has_news = False
         self._steps_before, self._dropped_before = ledger.steps, ledger.dropped_steps
 
     def warn(self, topic: str, message: str) -> None:
@@ -82,16 +85,6 @@ class Reporter:
         repaired = {"nanguard/repaired_steps": self.ledger.repaired_steps} if self.logs_repairs else {}
         return self.ledger.scalars() | repaired
 
-    def rows_left_out(self, rows: int, rows_per_step: int) -> None:
-        """Warn loudly if the latest repairs have left out a large share of the rows."""
-        self._repairs.append((self.ledger.steps, rows))
-        steps = self.ledger.steps - self._repairs[0][0] + 1
-        share = sum(rows for _, rows in self._repairs) / (steps * rows_per_step)
-        if len(self._repairs) == DROPS_FOR_A_SHARE and share > HIGH_SHARE:
-            self._shout(
-                "rows", f"is leaving out a large share of the rows, {share:.0%} in the last {steps} steps. {_ADVICE}"
-            )
-
     def scalars(self, values: dict[str, float], flush: bool = False) -> None:
         for sink in self.sinks:
             with self._writing(sink, "log to"):
@@ -122,15 +115,13 @@ class Reporter:
 
     def _alert(self, incident: Incident, run_up: RunUp, is_news: bool) -> None:
         repeats = self._tally.add(incident).count
-        is_new = repeats == 1 and cause_of(incident) not in self._explained
+        is_new = repeats == 1 and self.ledger.book.is_first("report", cause_of(incident))
         is_thinned = repeats > UNTHINNED_REPEATS and not (repeats.bit_count() == 1 and repeats.bit_length() % 2)
         if is_new or is_news or incident.outcome in ("stopped", "raised"):
             report = str(incident)
             console.show(incident)
         elif not is_thinned or incident.outcome == "rolled_back":
-            report = brief.one_line(incident) + (
-                f" ({repeats} like this so far)" if repeats > UNTHINNED_REPEATS else ""
-            )
+            report = one_line(incident) + (f" ({repeats} like this so far)" if repeats > UNTHINNED_REPEATS else "")
             console.say(report)
         else:
             return
@@ -148,7 +139,9 @@ class Reporter:
         self._recent.append((ledger.steps, ledger.dropped_steps))
         steps, dropped = ledger.steps - self._recent[0][0], ledger.dropped_steps - self._recent[0][1]
         if len(self._recent) == DROPS_FOR_A_SHARE and dropped > HIGH_SHARE * steps > 0:
-            self.warn("share", f"dropped a high share of steps, {min(dropped, steps)} of the last {steps}. {_ADVICE}")
+            self.warn(
+                "share", f"dropped a high share of steps, {min(dropped, steps)} of the last {steps}. {LOST_DATA_ADVICE}"
+            )
 
     def batch_limit(self, path: str | None) -> None:
         """Say that a part of a batch lies beyond the limits or, with no path, that older batches were given up."""
@@ -182,7 +175,7 @@ class Reporter:
     def snapshot_trouble(self, trouble: Room | str) -> None:
         self.announce(f"snapshot {type(trouble).__name__}", wording.snapshot_trouble(trouble))
 
-    def _shout(self, topic: str, message: str) -> None:
+    def shout(self, topic: str, message: str) -> None:
         """Say something once, loudly enough to pass a script that has silenced the logs."""
         if self.rank == 0 and topic not in self._warned:
             self._warned.add(topic)
@@ -199,7 +192,7 @@ class Reporter:
             f"skips: {ledger.skipped_steps}, rollbacks: {ledger.rollbacks})."
         ]
         if ledger.repaired_steps:
-            changes = {"rows left out": ledger.rows_left_out, "modules in float32": len(ledger.float32.chosen)}
+            changes = {"rows left out": ledger.rows_left_out, "modules in float32": len(ledger.float32_modules)}
             details = ", ".join(f"{name}: {number}" for name, number in changes.items() if number)
             lines.append(
                 f"  It repaired {count(ledger.repaired_steps, 'step')}" + (f" ({details})." if details else ".")
@@ -208,18 +201,16 @@ class Reporter:
             lines.append(f"  It cut the learning rate {count(ledger.cuts, 'time')}.")
         lines += [f"  {group}" for group in self._tally.groups()[:5]]
         if ledger.samples:
-            lines += textwrap.wrap(
-                brief.offenders(ledger.samples, 50), WIDTH, initial_indent="  ", subsequent_indent="    "
-            )
+            lines += textwrap.wrap(offenders(ledger.samples, 50), WIDTH, initial_indent="  ", subsequent_indent="    ")
         if (
             ledger.dropped_steps > max(2, HIGH_SHARE * ledger.steps)
             and ledger.bad_steps > ledger.repaired_steps + ledger.cuts
         ):
-            lines.append(f"  That is a high share, {ledger.dropped_steps / ledger.steps:.0%}. {_ADVICE}")
+            lines.append(f"  That is a high share, {ledger.dropped_steps / ledger.steps:.0%}. {LOST_DATA_ADVICE}")
         console.say("\n".join([*lines, f"  The reports are in {self.folder.url}"]))
         steps = ledger.steps - self._steps_before
         if has_returned and 0 < steps <= ledger.dropped_steps - self._dropped_before:
-            self._shout(
+            self.shout(
                 "nothing", f"dropped every one of this run's {count(steps, 'step')}: the model has learned NOTHING."
             )
 

@@ -1,11 +1,11 @@
-"""A run's incidents, summed up by culprit. The closing summary and ``nanguard report`` share this."""
+"""Incidents in brief: one line for a repeat, and a run's incidents summed up by culprit."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_nanguard.incident import Incident, cause_of
-from lightning_nanguard.reporting import brief
+from lightning_nanguard.base.text import count, printable
+from lightning_nanguard.incident import Incident, cause_of, headline, title
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Group:
     def __str__(self) -> str:
         unsure = f" ({self.not_replayed} only looked alike, and were not replayed)" if self.not_replayed else ""
         stage = "" if self.first.stage == "train" else f" (in {self.first.stage})"
-        return f"{self.count:>5} x {brief.cause(self.first)}{stage}{unsure}"
+        return f"{self.count:>5} x {cause(self.first)}{stage}{unsure}"
 
 
 class Tally:
@@ -51,3 +51,35 @@ class Tally:
     def groups(self) -> list[Group]:
         """Return the groups, the largest first."""
         return sorted(self._groups.values(), key=lambda group: group.count, reverse=True)
+
+
+def cause(incident: Incident) -> str:
+    """Name the culprit and its place, or say why there is none."""
+    culprit = incident.culprit
+    if culprit is None:
+        reason = "not replayed" if incident.reproduced is None else "culprit unknown"
+        return printable(
+            f"a {incident.check}" if incident.check in ("spike", "divergence") else f"a bad {incident.check} ({reason})"
+        )
+    return title(culprit) + (printable(f", at {culprit.file}:{culprit.line}") if culprit.file else "")
+
+
+def one_line(incident: Incident) -> str:
+    """Report a repeat of a fault that has had its full report."""
+    line, culprit = headline(incident), incident.culprit
+    if incident.restored_step is not None:
+        line += f"; returned to step {incident.restored_step} and lost {count(incident.lost_steps, 'step')}"
+    if culprit is not None:
+        line += f"; again {title(culprit)}"
+        if culprit.samples:
+            line += f", samples {list(culprit.samples[:8])}"
+        elif culprit.rows:
+            line += f", rows {list(culprit.rows[:8])}"
+    return line
+
+
+def offenders(samples: Counter[int], most: int) -> str:
+    """List the samples behind the most bad steps, in a form that can be pasted into a filter."""
+    shown = sorted(index for index, _ in samples.most_common(most))
+    rest = f", and {len(samples) - most} more" if len(samples) > most else ""
+    return f"Bad samples, as indices into the loader's dataset: {shown}{rest}"

@@ -1,17 +1,75 @@
-"""The sentences that say what was wrong, what the guard did, and what to do next."""
+"""Putting a case into words: what was wrong, what the guard did, and what to do next."""
 
 import textwrap
+from collections.abc import Iterator
 
+from lightning_nanguard.base import text
 from lightning_nanguard.base.batch_copies import MAX_BYTES
+from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.text import count
+from lightning_nanguard.case import Case, Plan, Reason
 from lightning_nanguard.checks.failure import Failure, Poison
-from lightning_nanguard.checks.trend import Trend
+from lightning_nanguard.checks.history import Trend
 from lightning_nanguard.checks.window import NotKept
 from lightning_nanguard.diagnosis.findings import Diagnosis, Unknown
+from lightning_nanguard.incident import Incident
 from lightning_nanguard.options import Options
-from lightning_nanguard.recovery.policy import Fault, Plan, Reason
+from lightning_nanguard.reporting.culprits import culprit_of
 from lightning_nanguard.state.memory import GB
 from lightning_nanguard.state.snapshots import Room
+
+
+def incident_of(case: Case, model: ModelIndex, options: Options | None = None, ranks: int = 1) -> Incident:
+    """Put a case into words."""
+    noticed, damaged = case.failure or case.poison, case.poison or case.failure
+    assert noticed is not None and damaged is not None
+    return Incident(
+        **case.position._asdict(),
+        stage=case.stage,
+        check=noticed.check,
+        outcome="raised" if case.is_still_poisoned else case.plan.outcome if case.plan else "warned",
+        restored_step=case.restored_step,
+        lost_steps=case.lost_steps,
+        parameters=damaged.parameters,
+        culprit=culprit_of(case.diagnosis, model),
+        reproduced=case.diagnosis.reproduced,
+        bundle=case.bundle.path,
+        summary=summary(damaged, case.error),
+        notes=tuple(_notes(case, options, ranks)),
+    )
+
+
+def _notes(case: Case, options: Options | None, ranks: int) -> Iterator[text.Line]:
+    if case.diagnosis.unknown is not None:
+        yield "Unknown", why_unknown(case.diagnosis)
+    if ranks > 1 and case.diagnosis.finding is None and case.failure is not None and case.failure.ranks:
+        yield "Ranks", f"noticed on {text.some_of(case.failure.ranks, 16)}"
+    # A divergence of a few steps is too short to count as growth, but it was not sudden either.
+    if case.trend is not None and (
+        not any(r.restore is not None for r in case.remedies) or case.trend.growing_layer is not None
+    ):
+        yield "Run-up", trend(case.trend)
+    if case.plan is not None and options is not None:
+        yield "Action", action(case.plan, case, options)
+        if advice := STILL_POISONED if case.is_still_poisoned else next_step(case.plan, case):
+            yield "Next", advice
+    yield from (note for remedy in case.remedies for note in remedy.notes)
+    if case.offer is not None:
+        yield "Repair", case.offer
+    yield from (("Note", difference) for difference in case.differences)
+    bundle = case.bundle
+    if bundle.error:
+        yield "Bundle", f"not saved: {bundle.error}"
+    if not bundle.has_weights:
+        yield "Bundle", "leaves out the weights, since the model is sharded."
+    if bundle.left_out:
+        yield "Bundle", f"leaves out what can't be stored: {text.some_of(bundle.left_out, 2, '; ')}."
+    if bundle.apply_command:
+        yield text.APPLY, bundle.apply_command
+    yield from ((text.FACTORY, line) for line in bundle.factory)
+    if bundle.command:
+        yield text.COMMAND, bundle.command
+
 
 STILL_POISONED = "The state is non-finite even after the rollback. Do not keep this model; resume from a checkpoint."
 _UNKNOWN = {
@@ -94,24 +152,26 @@ def trend(trend: Trend) -> str:
     return f"{growth}: its gradient norm went from {norms} ({context})"
 
 
-def action(plan: Plan, fault: Fault, lost_steps: int, options: Options) -> str:
+def action(plan: Plan, case: Case, options: Options) -> str:
     """Say what the guard did, and why."""
-    if fault.was_applied and not fault.poisoned:
+    if plan.reason is Reason.REMEDY:
+        words = ", and ".join(remedy.words for remedy in case.remedies)
+        is_retry = plan.outcome == "repaired"
+        return f"The step ran again {words}. It was finite, and its update was made." if is_retry else words
+    if case.was_applied and not case.is_poisoned:
         done = "The strategy had already applied the update. The weights are finite."
-    elif plan.reason is Reason.ADDED_NOTHING:
-        done = "This batch added nothing to the gradients, so the update went ahead with the other batches."
     elif plan.outcome == "warned":
         done = 'Nothing was changed, as action="warn" asks.'
-    elif plan.restore is not None and fault.only_untrained:
+    elif plan.restore is not None and case.only_untrained:
         done = (
             f"No optimizer trains the non-finite tensors, so they alone got back their values of step {plan.restore}. "
             "The trained weights were kept."
         )
     elif plan.restore is not None:
-        done = f"Returned to step {plan.restore} and lost {count(lost_steps, 'step')}."
+        done = f"Returned to step {plan.restore} and lost {count(case.lost_steps, 'step')}."
         if plan.outcome == "rolled_back" and options.rollback_lr_factor != 1:
             done += f" The learning rates are multiplied by {options.rollback_lr_factor:g}."
-    elif fault.poisoned:
+    elif case.is_poisoned:
         done = "Do not keep this model."
     else:
         done = "The step was dropped; weights, optimizer and buffers are as they were before it."
@@ -121,11 +181,11 @@ def action(plan: Plan, fault: Fault, lost_steps: int, options: Options) -> str:
     return f"{why} {done}".strip()
 
 
-def next_step(plan: Plan, fault: Fault) -> str | None:
+def next_step(plan: Plan, case: Case) -> str | None:
     """Say what to do after the guard has given up by itself."""
     if plan.outcome != "raised" or plan.reason is Reason.ACTION:
         return None
-    if fault.bad_data and not fault.poisoned:
+    if case.has_bad_data and not case.is_poisoned:
         return "The data is corrupt. Fix or filter it, or raise max_consecutive_skips."
     return "Fix the cause, and resume from a checkpoint."
 

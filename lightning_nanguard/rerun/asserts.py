@@ -10,23 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanguard._compat.torch import argument_names, tree_map, without_dispatch_modes
+from lightning_nanguard._compat.torch import without_dispatch_modes
+from lightning_nanguard.rerun.ops import OpCall
 
 Arguments = dict[str, Any]
 
 
-def refuse_invalid_arguments(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    """Raise the CPU's error for a call that would assert on a device, without launching it there."""
-    is_valid = _CHECKS.get(name.strip("_"))
-    if is_valid is None or getattr(op, "namespace", None) != "aten":  # c10d has a scatter and a gather too
-        return
-    with without_dispatch_modes():
-        try:
-            if is_valid(dict(zip(argument_names(op), args, strict=False)) | kwargs):
-                return
-        except (IndexError, RuntimeError):  # a wrong dimension or shape, which the op refuses before any kernel
-            return
-        op(*tree_map(_copy_on_cpu, args), **tree_map(_copy_on_cpu, kwargs))
+def launch_safely(call: OpCall) -> Any:
+    """Run an op. For arguments on which it would assert on a device, raise the CPU's error instead."""
+    is_valid = _CHECKS.get(call.info.name.strip("_"))
+    if is_valid is not None and call.op.namespace == "aten":  # c10d has a scatter and a gather too
+        with without_dispatch_modes():
+            try:
+                is_safe = is_valid(call.named)
+            except (IndexError, RuntimeError):  # a wrong dimension or shape, which the op refuses before any kernel
+                is_safe = True
+            if not is_safe:
+                call.with_each(_copy_on_cpu).launch()
+    return call.launch()
 
 
 def _copy_on_cpu(value: Any) -> Any:

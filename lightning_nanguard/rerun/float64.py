@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanguard._compat.torch import buffers_of, own_parameters, tree_leaves, tree_map
-from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.tensors import nonfinite_kind
-from lightning_nanguard.rerun.asserts import refuse_invalid_arguments
-from lightning_nanguard.rerun.dispatch import OpInfo, ReplayMode, tensors_of
+from lightning_nanguard.rerun.mode import RunOp
+from lightning_nanguard.rerun.ops import OpCall, tensors_of
+from lightning_nanguard.rerun.scene import Scene
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -23,11 +23,12 @@ def widened(value: Any) -> Any:
 
 
 @contextmanager
-def with_float64_weights(model: ModelIndex) -> Iterator[None]:
+def with_float64_weights(scene: Scene) -> Iterator[None]:
     """Give a model float64 copies of its parameters and buffers. Only for use in a sandbox, which puts them back.
 
     A module's own parameters stay as they are: one whose dtype changes loses the hook by which DDP reduces it.
     """
+    model = scene.model
     copies: dict[int, nn.Parameter] = {}
     for table in map(own_parameters, model.modules):
         for key, parameter in table.items():
@@ -42,37 +43,32 @@ def with_float64_weights(model: ModelIndex) -> Iterator[None]:
     yield
 
 
-class Float64Mode(ReplayMode):
-    """Keeps the step's own casts and constants from narrowing anything, and its random draws as they were."""
+class Widener:
+    """An observer that keeps a step's own casts and constants from narrowing anything, and its draws as they were."""
 
     is_faithful = True
     """False once the replay has drawn other numbers than the step, or has gone non-finite in a narrower dtype."""
 
-    def run(self, op: Any, info: OpInfo, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+    def __call__(self, call: OpCall, run: RunOp) -> Any:
+        info, named, written = call.info, call.named, call.written
         if info.is_view or info.is_collective:
-            return op(*args, **kwargs)
-        named = dict(zip(info.arguments, args, strict=False)) | kwargs
-        if info.name == "native_dropout":
-            return _dropout(op, *args)
-        if info.is_random and _computes_as_it_draws(info):
-            self.is_faithful &= not (named.get("dropout") or named.get("dropout_p") or "rrelu" in info.name)
-        elif info.is_random:
-            refuse_invalid_arguments(op, info.name, args, kwargs)
-            return _draw_in_float32(op, args, kwargs, written)
-        if kwargs.get("dtype") in _NARROW and info.name == "_to_copy" and torch.is_grad_enabled():
-            kwargs = kwargs | {"dtype": torch.float64}
+            return run(call)
+        if info.name == "native_dropout":  # which is what dropout runs on a GPU
+            factors, mask = call.op(torch.ones_like(call.args[0], dtype=torch.float32), *call.args[1:])
+            return widened(call.args[0]) * factors, mask
+        if info.is_random and "is_layer" not in info.facts:
+            return _draw_in_float32(call, run)
+        if info.is_random:
+            self.is_faithful &= not (named.get("dropout") or named.get("dropout_p") or "noise" in named)
+        if named.get("dtype") in _NARROW and info.name == "_to_copy" and torch.is_grad_enabled():
+            call = call._replace(kwargs=call.kwargs | {"dtype": torch.float64})
         if not written and torch.is_grad_enabled():
-            args = tree_map(widened, args)
+            call = call._replace(args=tree_map(widened, call.args))
         was_finite = any(tensor.dtype in _NARROW for tensor in written) and _is_finite(named)
-        result = super().run(op, info, args, kwargs, written)
-        if any(tensor.dtype in _NARROW and nonfinite_kind(tensor) for tensor in tensors_of([result, written])):
+        result = run(call)
+        if any(tensor.dtype in _NARROW and nonfinite_kind(tensor) for tensor in call.outputs(result)):
             self.is_faithful &= not (was_finite if written else _is_finite(named))
         return result
-
-
-def _computes_as_it_draws(info: OpInfo) -> bool:
-    """Recognise a whole layer that torch counts as a random op for its dropout's sake, such as cuDNN's RNNs."""
-    return any(word in info.name for word in ("attention", "rnn", "lstm", "gru", "rrelu"))
 
 
 def _is_finite(arguments: dict[str, Any]) -> bool:
@@ -82,18 +78,13 @@ def _is_finite(arguments: dict[str, Any]) -> bool:
     )
 
 
-def _dropout(op: Any, values: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    """Draw the mask as in float32, and apply it in float64. This op is what dropout runs on a GPU."""
-    factors, mask = op(torch.ones_like(values, dtype=torch.float32), *args)
-    return widened(values) * factors, mask
-
-
-def _draw_in_float32(op: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+def _draw_in_float32(call: OpCall, run: RunOp) -> Any:
     """Run an op that only draws. A generator would give other numbers in float64."""
 
     def narrowed(value: Any) -> Any:
-        return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
+        if isinstance(value, Tensor) and value.dtype == torch.float64:
+            return value.float()
+        return torch.float32 if value is torch.float64 else value
 
-    is_wide = kwargs.get("dtype") == torch.float64
-    result = op(*tree_map(narrowed, args), **(kwargs | {"dtype": torch.float32} if is_wide else kwargs))
-    return written[0].copy_(next(tensors_of(result))) if written else tree_map(widened, result)
+    result = run(call.with_each(narrowed))
+    return call.written[0].copy_(next(tensors_of(result))) if call.written else tree_map(widened, result)

@@ -1,22 +1,25 @@
 """Running a step again without leaving a mark on the run."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Container, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import parallel_apply
 
 from lightning_nanguard._compat.patching import patched
-from lightning_nanguard._compat.torch import force_eager
+from lightning_nanguard._compat.torch import force_eager, without_dispatch_modes
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.base.saved import Saved, restore_all
+from lightning_nanguard.base.tensors import is_large_block, nonfinite_kind
 from lightning_nanguard.rerun.attributes import SavedContainers
-from lightning_nanguard.rerun.threads import stay_on_this_thread
+from lightning_nanguard.rerun.mode import storage_of
 from lightning_nanguard.state.buffers import SavedBuffers
 from lightning_nanguard.state.metrics import SavedMetric
-from lightning_nanguard.state.objects import SavedObjects
+from lightning_nanguard.state.module_state import ModuleState
 
 _depth = 0
 
@@ -77,7 +80,7 @@ def model_preserved(model: ModelIndex) -> Iterator[None]:
     is_sharded = model.is_sharded
     modules = model.custom_modules + model.metrics if is_sharded else model.modules
     parts: list[Saved] = [SavedContainers(modules, with_private=not is_sharded), *map(SavedMetric, model.metrics)]
-    parts.append(SavedObjects(model))
+    parts.append(ModuleState(model))
     try:
         yield
     finally:
@@ -99,3 +102,51 @@ class SavedParameters:
         for parameter, gradient, requires_grad in self._gradients:
             parameter.requires_grad_(requires_grad)
             parameter.grad = gradient
+
+
+def stay_on_this_thread(model: ModelIndex, stack: ExitStack) -> None:
+    """Make each ``nn.DataParallel`` run its replicas one after another, until the stack is closed."""
+    for wrapper in model.threaded_wrappers:
+        if type(wrapper).forward is nn.DataParallel.forward:
+            stack.enter_context(patched(wrapper, parallel_apply=partial(_in_turn, wrapper, model.module_names, stack)))
+        else:  # there is no telling how a subclass starts its threads
+            stack.enter_context(patched(wrapper, forward=wrapper.module))
+
+
+def _in_turn(
+    wrapper: Any, names: dict[int, str], stack: ExitStack, replicas: Sequence[nn.Module], inputs: Any, kwargs: Any
+) -> list[Any]:
+    """Run each replica on its own device and share of the batch, under the names of the model's own modules."""
+    outputs = []
+    for replica, args, keywords, device in zip(replicas, inputs, kwargs, wrapper.device_ids, strict=False):
+        for copy, module in zip(replica.modules(), wrapper.module.modules(), strict=False):
+            names[id(copy)] = names[id(module)]
+            stack.callback(_forget, names, copy)
+        outputs += parallel_apply([replica], [args], [keywords], [device])  # it starts no thread for only one
+    return outputs
+
+
+def _forget(names: dict[int, str], copy: nn.Module) -> None:
+    names.pop(id(copy), None)
+
+
+def activations_on_cpu(made_in_replay: Container[Any], room: float) -> AbstractContextManager[Any]:
+    """Return a context in which up to ``room`` bytes of what autograd saves wait on the CPU until they are needed.
+
+    Non-finite tensors stay where they are, since the tracer knows them by their memory.
+    """
+
+    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+        nonlocal room
+        with without_dispatch_modes():
+            is_activation = not tensor.is_cpu and is_large_block(tensor) and storage_of(tensor) in made_in_replay
+            if not is_activation or tensor.nbytes > room or nonfinite_kind(tensor):
+                return tensor.detach(), tensor.device
+            room -= tensor.nbytes
+            return tensor.detach().cpu(), tensor.device
+
+    def unpack(packed: tuple[Tensor, torch.device]) -> Tensor:
+        with without_dispatch_modes():
+            return packed[0].to(packed[1])
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

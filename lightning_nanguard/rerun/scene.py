@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
 from lightning_nanguard._compat.patching import do_nothing
-from lightning_nanguard.base.host import Backward, Step
 from lightning_nanguard.base.model import ModelIndex
-from lightning_nanguard.base.ranks import Ranks
+from lightning_nanguard.base.step import Backward, Step
 from lightning_nanguard.checks.window import MicroBatch, UsualInput
+from lightning_nanguard.state.snapshot import Snapshot
 
 
 @dataclass(kw_only=True)
@@ -28,8 +29,8 @@ class Scene:
     rewind: Callable[[], None] = do_nothing
     """Takes buffers and module attributes back to the start of the window."""
     backward: Backward = Tensor.backward
-    ranks: Ranks = field(default_factory=Ranks)
-    batches_per_step: int = 1
+    snapshots: Sequence[Snapshot] = ()
+    """Those whose weights a replay may borrow, oldest first."""
     raised: type | None = None
     """The type of the error that the live step raised, if it did."""
     is_alone: bool = False
@@ -42,8 +43,11 @@ class Scene:
     has_trained: bool = False
     """Whether any step has been good, which shows what is deliberate."""
 
-    room_on_host: float = 0
-    """The bytes of activations that a replay may move to the host. It is set once a replay has run out of memory."""
+    room_on_cpu: float = 0
+    """The bytes of activations that a replay may move to the CPU. It is set once a replay has run out of memory."""
+
+    sources: dict[str, Any] = field(default_factory=dict)
+    """By path, the source files that replays have read in order to try edits."""
 
     @property
     def suspect(self) -> MicroBatch:

@@ -66,10 +66,10 @@ class _CopyOfParts:
 
 
 class Vault:
-    """Holds copies of tensors, on the host or where they are, in ``spare`` memory where that fits."""
+    """Holds copies of tensors, on the CPU or where they are, in ``spare`` memory where that fits."""
 
-    def __init__(self, on_host: bool, spare: Iterable[Tensor] = ()) -> None:
-        self.on_host = on_host
+    def __init__(self, on_cpu: bool, spare: Iterable[Tensor] = ()) -> None:
+        self.on_cpu = on_cpu
         self.shared: Mapping[int, TensorCopy | None] = {}
         """By ``id``, the tensors that have a copy elsewhere, or that go without one."""
         self._is_sending: set[torch.device] = set()
@@ -101,7 +101,7 @@ class Vault:
         return self.copies[id(value)]
 
     def _copy(self, source: Tensor) -> Tensor:
-        if not self.on_host:
+        if not self.on_cpu:
             return source.clone()
         if source.layout != torch.strided:
             return source.to("cpu", copy=True)
@@ -118,10 +118,10 @@ class Vault:
         self._spare.clear()
 
 
-def size_on_host(tensor: Tensor) -> int:
-    """Return the bytes that a copy on the host takes. torch rounds pinned memory up to a power of two."""
+def size_on_cpu(tensor: Tensor) -> int:
+    """Return the bytes that a copy on the CPU takes. torch rounds pinned memory up to a power of two."""
     if parts := inner_tensors(local_shard(tensor)):
-        return sum(map(size_on_host, parts))
+        return sum(map(size_on_cpu, parts))
     size = size_in_bytes(tensor) if holds_values(tensor) else 0
     return 1 << (size - 1).bit_length() if size and tensor.is_cuda else size
 

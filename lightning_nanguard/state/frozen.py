@@ -9,7 +9,7 @@ from lightning_nanguard._compat.torch import local_shard
 from lightning_nanguard.base.host import Host
 from lightning_nanguard.base.model import parameters_of
 from lightning_nanguard.base.tensors import is_plain_block
-from lightning_nanguard.state.copies import TensorCopy, Vault, size_on_host
+from lightning_nanguard.state.copies import TensorCopy, Vault, size_on_cpu
 
 
 def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
@@ -67,19 +67,19 @@ class FrozenWeights:
     @property
     def size(self) -> int:
         """The bytes of the copies."""
-        return sum(size_on_host(self._known[key][0]) for key, copy in self.copies.items() if copy is not None)
+        return sum(size_on_cpu(self._known[key][0]) for key, copy in self.copies.items() if copy is not None)
 
     @property
     def full_size(self) -> int:
         """The bytes that copies of all would take."""
-        return sum(size_on_host(parameter) for parameter, _ in self._known.values())
+        return sum(size_on_cpu(parameter) for parameter, _ in self._known.values())
 
     def copy(self, room: float) -> None:
         """Copy those that have no copy yet, the smallest first, while all the copies fit in ``room`` bytes."""
-        vault, room = Vault(on_host=True), room - self.size
+        vault, room = Vault(on_cpu=True), room - self.size
         lacking = [parameter for key, (parameter, _) in self._known.items() if self.copies[key] is None]
-        for parameter in sorted(lacking, key=size_on_host):
-            room -= size_on_host(parameter)
+        for parameter in sorted(lacking, key=size_on_cpu):
+            room -= size_on_cpu(parameter)
             if room < 0:
                 break
             self.copies[id(parameter)] = vault.keep(parameter)

@@ -1,4 +1,4 @@
-"""How much host memory this process can still take: the least that any limit on it allows."""
+"""How much CPU memory this process can still take: the least that any limit on it allows."""
 
 import os
 import socket

@@ -26,7 +26,7 @@ def _checksum(tensor: Tensor) -> Tensor:
 
 
 class _StillBuffer:
-    """A large buffer that has not changed so far. A float one has a copy on the host, since a step could spoil it."""
+    """A large buffer that has not changed so far. A float one has a copy on the CPU, since a step could spoil it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self._writes = tensor, _writes_to(tensor)

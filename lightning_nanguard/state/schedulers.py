@@ -13,11 +13,11 @@ from lightning_nanguard.base.host import Host
 from lightning_nanguard.state.copies import Vault, bring_back, settings_of
 
 
-class HeldSchedulers:
+class SchedulerStates:
     """Some schedulers and their optimizers' settings, so that the steps which they make from now on can be undone."""
 
     def __init__(self, schedulers: Sequence[Any]) -> None:
-        vault = Vault(on_host=False)
+        vault = Vault(on_cpu=False)
         self._states = [(scheduler, vault.keep(scheduler.state_dict())) for scheduler in schedulers]
         self._groups = groups_with_rate(scheduler.optimizer for scheduler in schedulers)
         self._settings = vault.keep(settings_of(self._groups))
@@ -77,7 +77,7 @@ class SchedulerRollback:
         unknown = [math.nan] * len(self.groups)
         if not all(map(_can_run_ahead, self.by_step)):
             return unknown
-        held = HeldSchedulers(self.by_step)
+        held = SchedulerStates(self.by_step)
         try:
             self._run_ahead(self.by_step)
             return self._rates()

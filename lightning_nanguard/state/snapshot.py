@@ -1,4 +1,4 @@
-"""One copy of the whole training state, in host memory. Each rank keeps its own shard."""
+"""One copy of the whole training state, in CPU memory. Each rank keeps its own shard."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,9 +11,9 @@ from lightning_nanguard._compat.torch import WRAPPED_CHILDREN, buffers_of, reapp
 from lightning_nanguard.base.host import Host
 from lightning_nanguard.base.model import parameters_of, with_inner_optimizers
 from lightning_nanguard.base.saved import restore_all
-from lightning_nanguard.state.copies import SavedOptimizers, SavedTensors, TensorCopy, Vault, bring_back, size_on_host
+from lightning_nanguard.state.copies import SavedOptimizers, SavedTensors, TensorCopy, Vault, bring_back, size_on_cpu
 from lightning_nanguard.state.frozen import FrozenWeights
-from lightning_nanguard.state.objects import SavedObjects
+from lightning_nanguard.state.module_state import ModuleState
 from lightning_nanguard.state.schedulers import SavedSchedulers, SchedulerRollback
 
 
@@ -22,7 +22,7 @@ class Snapshot:
 
     def __init__(self, host: Host, spare: Iterable[Tensor] = (), frozen: FrozenWeights | None = None) -> None:
         self.host, self.step, self._frozen = host, host.global_step, frozen
-        self.vault = vault = Vault(on_host=True, spare=spare)
+        self.vault = vault = Vault(on_cpu=True, spare=spare)
         vault.shared = {} if frozen is None else dict(frozen.copies)
         self.with_gradient = {id(p) for p in _parameters(host) if p.is_leaf and p.grad is not None}
         """The ``id`` of each parameter that had a gradient."""
@@ -70,8 +70,8 @@ class Snapshot:
 
     @contextmanager
     def lent_with_optimizers(self) -> Iterator[None]:
-        """Give the optimizers their state of that time too. The present one waits on the host."""
-        present = SavedOptimizers(self.host.optimizers, Vault(on_host=True))
+        """Give the optimizers their state of that time too. The present one waits on the CPU."""
+        present = SavedOptimizers(self.host.optimizers, Vault(on_cpu=True))
         try:
             self._optimizers.restore()
             with self.lent():
@@ -84,7 +84,8 @@ class _SavedModel:
     def __init__(self, host: Host, vault: Vault) -> None:
         self.host = host
         self.parameters = SavedTensors(_parameters(host), vault)
-        self.objects = SavedObjects(host.model)
+        self.state = ModuleState(host.model)
+        self.state.attributes.clear()  # a rollback leaves them, and they may hold activations
         self.by_name = vault.keep(named_tensors(host))
         self.buffers = [(table, vault.keep(dict(table.items()))) for table in map(buffers_of, _modules(host)) if table]
 
@@ -100,7 +101,7 @@ class _SavedModel:
             for key, copy in kept.items():
                 if not _is_pruning_mask(key, present):
                     table[key] = bring_back(copy)
-        self.objects.restore()
+        self.state.roll_back()
         reapply_pruning(model.modules)
         torch.clear_autocast_cache()
 
@@ -142,13 +143,13 @@ def averaged_parameters(host: Host) -> Iterator[tuple[str, str, Tensor]]:
 
 
 def size_of_snapshot(host: Host, left_out: Collection[int] = ()) -> int:
-    """Return the bytes of host memory that a snapshot would take now, without the tensors of these ``id``."""
+    """Return the bytes of CPU memory that a snapshot would take now, without the tensors of these ``id``."""
     values: list[Any] = _parameters(host)
     values += [buffer for module in _modules(host) for buffer in buffers_of(module).values()]
     for optimizer in with_inner_optimizers(*host.optimizers):
         values += tree_leaves(list(optimizer.state.values()))
     tensors = {id(value): value for value in values if isinstance(value, Tensor) and id(value) not in left_out}
-    return sum(map(size_on_host, tensors.values()))
+    return sum(map(size_on_cpu, tensors.values()))
 
 
 def _modules(host: Host) -> list[nn.Module]:

@@ -39,7 +39,7 @@ def build():
 TRUTH = {
     "bad_batches": [3, 8],
     "phase": "forward",
-    "op": ["nll_loss", "cross_entropy"],
+    "op": ["nll_loss_forward"],
     "module": "disease_loss",
     "rows": None,
     "decoy": False,

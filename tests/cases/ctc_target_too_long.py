@@ -43,7 +43,7 @@ def build():
 TRUTH = {
     "bad_batches": [5],
     "phase": "forward",
-    "op": ["ctc"],
+    "op": ["ctc_loss"],
     "module": "ctc",
     "rows": [7],
     "decoy": True,

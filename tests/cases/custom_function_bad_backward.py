@@ -53,7 +53,7 @@ def build():
 TRUTH = {
     "bad_batches": [4],
     "phase": "backward",
-    "op": ["mish", "exp"],
+    "op": ["exp in MishFunctionBackward"],
     "module": "stem.1",
     "rows": [7],
     "decoy": False,

@@ -36,4 +36,4 @@ def build():
     return Model(), DataLoader(TensorDataset(x, y), batch_size=8), {}
 
 
-TRUTH = {"bad_batches": [4], "phase": "backward", "op": ["eigh"], "module": "pool", "rows": [3]}
+TRUTH = {"bad_batches": [4], "phase": "backward", "op": ["linalg_eigh"], "module": "pool", "rows": [3]}

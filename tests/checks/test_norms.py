@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanguard import NaNGuard
-from lightning_nanguard.checks.norms import NO_PLAN, Norms, Plan, read
+from lightning_nanguard.checks.norms import UNSORTED, NormGroups, Norms, read
 from tests.support.helpers import INF, NAN, At, Net, fit, make_batches
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.cfloat]
@@ -27,7 +27,7 @@ def test_norms_come_back_in_order(seed, accelerator):
         if tensor.numel() and rng.random() < 0.1:
             tensor.view(-1)[0] = rng.choice([NAN, INF])
     expected = [tensor.to_dense().cpu().abs().double().norm().item() for tensor in tensors]
-    for plan in (NO_PLAN, Plan(alike)):
+    for plan in (UNSORTED, NormGroups(alike)):
         assert read(Norms(tensors, plan)) == [pytest.approx(expected, rel=0.01, nan_ok=True)]
 
 

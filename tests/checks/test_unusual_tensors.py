@@ -44,6 +44,7 @@ def run(model, gates, extra=None, **options):
 
 @pytest.mark.parametrize("place", ["batch", "buffer"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.could_not("take a snapshot", "finish a diagnosis")
 def test_run_goes_on_and_the_culprit_is_named(kind, place):
     try:
         tensor = KINDS[kind]()

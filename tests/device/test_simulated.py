@@ -16,7 +16,7 @@ from lightning_nanguard.base.ranks import Ranks
 from tests.support.helpers import At, ManualNet, Net, assert_identical, fit, make_batches, state_of, without
 from tests.support.ranks import in_processes
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="needs torch's Python back ends")
+pytestmark = [pytest.mark.long, pytest.mark.skipif(torch.__version__ < "2.10", reason="needs torch's Python back ends")]
 
 
 def simulated(test, processes=1):
@@ -200,6 +200,7 @@ def test_users_own_assert_is_foretold_and_explained(sim):
 
 
 @simulated
+@pytest.mark.could_not("replay")
 def test_replay_that_runs_out_of_memory_proves_nothing(sim):
     model = Bare()
 

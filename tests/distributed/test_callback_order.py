@@ -11,6 +11,8 @@ from lightning_nanguard import NaNGuard
 from tests.support.helpers import At, ManualNet, Net, assert_identical, damage_weight, fit, is_finite, make_batches
 from tests.support.ranks import assert_same_on_both, batches_of_rank, on_two_ranks
 
+pytestmark = pytest.mark.long
+
 
 def synced(base):
     class Synced(base):

@@ -10,6 +10,8 @@ from tests.support.helpers import Net, assert_identical, fit, make_batches, make
 from tests.support.hosts import Loop
 from tests.support.ranks import assert_same_on_both, batches_of_rank, on_two_ranks
 
+pytestmark = pytest.mark.long
+
 DDP = {"devices": 2, "strategy": "ddp"}
 
 

@@ -32,6 +32,8 @@ from tests.support.helpers import (
 from tests.support.hosts import Loop, Run, assert_no_trace
 from tests.support.ranks import assert_same_on_both, batches_of_rank, on_two_ranks
 
+pytestmark = pytest.mark.long
+
 HAS_FSDP2 = hasattr(torch.distributed.fsdp, "fully_shard")
 
 
@@ -241,6 +243,7 @@ def rank_fails_in_replay(rank):
         assert (guard.incidents[0].culprit, guard.incidents[0].reproduced) == (None, None)
 
 
+@pytest.mark.could_not("replay")
 def test_replay_that_raises_on_one_rank_hangs_none():
     on_two_ranks(rank_fails_in_replay)
 

@@ -5,10 +5,19 @@ from typing import get_args
 
 import pytest
 
+from lightning_nanguard.base.step import Position
+from lightning_nanguard.case import Case
+from lightning_nanguard.checks.failure import BadInput, Failure, Poison, Sign
 from lightning_nanguard.options import Action, Options
-from lightning_nanguard.recovery.policy import Fault, Policy
+from lightning_nanguard.recovery.policy import Policy
 
 GOAL = 60
+KINDS = {
+    "plain": {"failure": Failure(sign=Sign("loss"), index=0)},
+    "spike": {"failure": Failure(sign=Sign("spike"), index=0)},
+    "bad_data": {"failure": Failure(sign=Sign("loss"), index=0, inputs=(BadInput(0, "batch", "NaN", 0),))},
+    "poisoned": {"poison": Poison(check="parameter", kind="NaN", tensor="weight", owner="weight")},
+}
 
 
 def simulate(rng, action):
@@ -33,7 +42,9 @@ def simulate(rng, action):
             step, dropped, strikes = step + 1, 0, 0
             continue
         kind = rng.choice(["bad_data", "bad_data", "poisoned", "spike", "plain", "plain"])
-        decision = policy.plan(Fault(step=step, **{kind: True} if kind != "plain" else {}), snapshots)
+        decision = policy.plan(
+            Case(position=Position(0, step, 0), step=step, **KINDS[kind]), snapshots, True, lambda: None
+        )
         dropped, strikes = dropped + 1, strikes + (kind != "bad_data")
         assert decision.restore is None or decision.restore in snapshots
         if action == "warn":

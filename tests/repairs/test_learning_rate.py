@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from lightning_nanguard import LoopGuard, NaNGuard, NonFiniteError
-from lightning_nanguard.recovery.remedies import MAX_CUTS
+from lightning_nanguard.repairs.learning_rate import MAX_CUTS
 from tests.support.helpers import assert_identical, fit, state_of
 
 RATE = {"repair": ["learning_rate"], "snapshot_every": 20}

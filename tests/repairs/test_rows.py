@@ -99,6 +99,7 @@ def test_hooks_and_metrics_count_each_batch_once(window):
 
 @pytest.mark.parametrize("error", [RuntimeError("no"), torch.cuda.OutOfMemoryError("out of memory"), None])
 @pytest.mark.parametrize("in_replay", [False, True])
+@pytest.mark.could_not("run a step again")
 def test_repair_that_fails_leaves_a_plain_skip(error, in_replay):
     class NeedsAllRows(Net):
         def training_step(self, batch, batch_idx):

@@ -82,6 +82,7 @@ def test_other_callbacks_can_monitor_the_counts():
     assert fit(Net(), make_batches(3), NaNGuard(), stopper, max_epochs=2).current_epoch == 2
 
 
+@pytest.mark.could_not("write to", "log to")
 def test_failing_logger_and_folder_are_reported_once(caplog):
     class Broken(CSVLogger):
         def log_metrics(self, metrics, step=None):
@@ -96,6 +97,7 @@ def test_failing_logger_and_folder_are_reported_once(caplog):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.could_not("write to")
 def test_full_disk_does_not_stop_training(caplog):
     Path("nanguard").mkdir()
     Path("nanguard/incidents.jsonl").symlink_to("/dev/full")

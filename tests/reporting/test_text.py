@@ -3,6 +3,7 @@
 import shlex
 
 import nbformat
+import pytest
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from nbclient import NotebookClient
@@ -75,6 +76,7 @@ step = LoopGuard(weight, torch.optim.SGD([weight])).backward(loss_fn, torch.zero
 """
 
 
+@pytest.mark.long
 def test_notebook_shows_the_line_of_the_cell(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])

@@ -93,7 +93,9 @@ class Loop:
 
     def loss(self, batch):
         batch = {key: value.to(self.device) for key, value in batch.items()}
-        return (self.model(batch) - batch["y"]).square().mean() / self.window
+        prediction = self.model(batch)
+        self.net.error.update(prediction.detach(), batch["y"])
+        return (prediction - batch["y"]).square().mean() / self.window
 
     def backward(self, batch, accumulate):
         with torch.autocast(self.device, torch.float16, enabled=self.scaler.is_enabled()):
@@ -261,7 +263,9 @@ class LoopHarness:
             torch.save([part.state_dict() for part in parts], "run.pt")
             return "run.pt"
 
-        return Run({"model": loop.net.state_dict(), "rest": loop.state()[1:]}, None, guard, error, save)
+        return Run(
+            {"model": loop.net.state_dict(), "rest": loop.state()[1:]}, loop.net.error.metric_state, guard, error, save
+        )
 
 
 def assert_no_trace(harness, batches, dropped, guard, **kwargs):

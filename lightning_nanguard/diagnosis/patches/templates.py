@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_nanguard.diagnosis.tracing.origins import Origin
+from lightning_nanguard.rerun.tracing.origins import Origin
 
 
 class Edit(NamedTuple):

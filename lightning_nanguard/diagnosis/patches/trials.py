@@ -1,66 +1,143 @@
-"""Trying edits in replays. Every rank must make the same calls."""
+"""Trying edits of a source file in replays. An edit exists only in memory, as code to run and as a diff."""
 
+import ast
+import difflib
+import gc
 import math
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import islice
+from pathlib import Path
+from types import CodeType, FunctionType
 
-from lightning_nanguard.diagnosis.attempts import Attempt, Variation, attempt
 from lightning_nanguard.diagnosis.findings import Patch
-from lightning_nanguard.diagnosis.patches.source import SourceFile
-from lightning_nanguard.diagnosis.patches.templates import edits_for, edits_for_mask
-from lightning_nanguard.diagnosis.repairs import passes
-from lightning_nanguard.diagnosis.tracing.origins import Origin
+from lightning_nanguard.diagnosis.patches.templates import Edit, edits_for, edits_for_mask
+from lightning_nanguard.rerun.replay import Attempt, Request
+from lightning_nanguard.rerun.replayer import Replayer
 from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.rerun.tracing.origins import Origin
+
+MAX_SOURCE_BYTES = 2**20
+
+
+class SourceFile:
+    """One of the user's files, and the live functions that it defines."""
+
+    def __init__(self, path: str) -> None:
+        if os.path.getsize(path) > MAX_SOURCE_BYTES:
+            raise OSError(f"{path} is too large to try edits of")
+        self.path, self.data = path, Path(path).read_bytes()
+        self.data.decode()  # a diff of any other encoding would not apply
+        self.tree = ast.parse(self.data)
+        self._codes = list(self._compiled(self.data))
+        functions = (value for value in gc.get_objects() if type(value) is FunctionType)
+        self._functions = [function for function in functions if function.__code__.co_filename == path]
+
+    def edited(self, edit: Edit) -> bytes:
+        """Return the file's contents with an edit. Every line stays where it is."""
+        node, lines = edit.node, self.data.removeprefix(_MARK).splitlines(keepends=True)
+        first = len(_MARK) if self.data.startswith(_MARK) else 0
+        start = first + sum(map(len, lines[: node.lineno - 1])) + node.col_offset
+        end = first + sum(map(len, lines[: (node.end_lineno or 0) - 1])) + (node.end_col_offset or 0)
+        old = self.data[start:end].decode()
+        if edit.text.startswith("+"):
+            body = old[:-1].rstrip()
+            new = f"{body}{'' if body.endswith(('(', ',')) else ','} {edit.text[1:]}{old[len(body) :]}"
+        else:
+            is_atom = isinstance(node, ast.Name | ast.Attribute | ast.Call | ast.Subscript)
+            has_brackets = self.data[start - 1 : start] + self.data[end : end + 1] == b"()"
+            if (
+                has_brackets
+                and not is_atom
+                and not self.data[start - 2 : start - 1].isalnum()
+                and edit.text[:2] == "{}"
+            ):
+                start, end, old, is_atom = start - 1, end + 1, f"({old})", True
+            new = edit.text.replace("{}", old if is_atom else f"({old})")
+        return self.data[:start] + new.encode() + self.data[end:]
+
+    @contextmanager
+    def running(self, edited: bytes) -> Iterator[None]:
+        """Give the live functions their edited code during a block. One that differs from the file keeps its own."""
+        changes = {old: new for old, new in zip(self._codes, self._compiled(edited), strict=True) if old != new}
+        originals = [(function, function.__code__) for function in self._functions if function.__code__ in changes]
+        try:
+            for function, code in originals:
+                function.__code__ = changes[code]
+            yield
+        finally:
+            for function, code in originals:
+                function.__code__ = code
+
+    def patch(self, edited: bytes) -> Patch:
+        """Return an edit as a diff that ``git apply`` and ``patch -p1`` take."""
+        path = Path(self.path).resolve()
+        root = next((folder for folder in path.parents if (folder / ".git").exists()), None)
+        root = root or (Path.cwd() if path.is_relative_to(Path.cwd()) else path.parent)
+        name = path.relative_to(root).as_posix()
+        before, after = ([line.decode() for line in data.splitlines(keepends=True)] for data in (self.data, edited))
+        lines = difflib.unified_diff(before, after, f"a/{name}", f"b/{name}")
+        return Patch("".join(line if line.endswith("\n") else line + _NO_NEWLINE for line in lines), str(root))
+
+    def _compiled(self, data: bytes) -> Iterator[CodeType]:
+        waiting = [compile(data, self.path, "exec", dont_inherit=True)]
+        while waiting:
+            yield (code := waiting.pop())
+            waiting += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+_MARK = b"\xef\xbb\xbf"
+_NO_NEWLINE = "\n\\ No newline at end of file\n"
+
 
 MAX_EDITS = 5
 MAX_GOOD_BATCH_TESTS = 2
 
 
-def find_patch(origin: Origin, scene: Scene, guilty_rank: int) -> Patch | None:
-    """Return an edit that makes the bad step finite, and leaves a good batch's loss and gradients as they were."""
-    ranks = scene.ranks
-    if ranks.any(scene.good is None) or scene.good is None:
-        return None
-    good_scene, source_of = replace(scene, window=[scene.good], index=0), cache(_source_of)
-    candidates = list(islice(_candidates(origin, source_of), MAX_EDITS)) if ranks.rank == guilty_rank else []
-    before, tests = None, 0
-    for path, edited in ranks.gather(candidates)[guilty_rank]:
-        source = source_of(path)
-        edit = nullcontext if source is None else partial(source.running, edited)
-        if not passes(scene, Variation(trace=False, with_earlier_batches=True, runs_to_end=True, with_edit=edit)):
+def find_patch(origin: Origin, replayer: Replayer, good: Request) -> Patch | None:
+    """Return an edit that makes the bad step finite, and leaves a ``good`` batch's loss and gradients as they were."""
+    good, before, tests = replace(good, sketches_gradients=True), None, 0
+    for source, edited in islice(_candidates(origin, replayer.scene), MAX_EDITS):
+        edit = partial(_with_edit, source.path, edited)
+        if not replayer.run(Request(with_earlier_batches=True, runs_to_end=True, change=edit)).passed:
             continue
-        before = before or attempt(good_scene, Variation(trace=False, sketches_gradients=True))
-        after = attempt(good_scene, Variation(trace=False, sketches_gradients=True, with_edit=edit))
-        if not ranks.any(not _are_alike(before, after)):
-            return ranks.gather(None if source is None else source.patch(edited))[guilty_rank]
+        before, after = before or replayer.run(good), replayer.run(replace(good, change=edit))
+        if before.passed and after.passed and all(map(_are_alike, before.by_rank, after.by_rank)):
+            return source.patch(edited)
         if (tests := tests + 1) == MAX_GOOD_BATCH_TESTS:
             break
     return None
 
 
-def _source_of(path: str) -> SourceFile | None:
-    with suppress(OSError, SyntaxError, ValueError):  # a notebook's cell, or a file that has changed since
-        return SourceFile(path)
-    return None
+def _source_of(path: str, scene: Scene) -> SourceFile | None:
+    if path not in scene.sources:
+        try:
+            scene.sources[path] = SourceFile(path)
+        except (OSError, SyntaxError, ValueError):  # a notebook's cell, or a file that has changed since
+            scene.sources[path] = None
+    return scene.sources[path]
 
 
-def _candidates(origin: Origin, source_of: Callable[[str], SourceFile | None]) -> Iterator[tuple[str, bytes]]:
-    """Yield the path and the edited contents for each edit, starting with the mask if the op has misused one."""
+def _with_edit(path: str, edited: bytes, scene: Scene) -> AbstractContextManager[None]:
+    source = _source_of(path, scene)
+    return nullcontext() if source is None else source.running(edited)
+
+
+def _candidates(origin: Origin, scene: Scene) -> Iterator[tuple[SourceFile, bytes]]:
+    """Yield the file and its edited contents for each edit, starting with the mask if the op has misused one."""
     for place in (origin.parent, origin):
         line = place.site.lines[0] if place and place.site and place.site.lines else None
-        if line is not None and (source := source_of(line.file)) is not None:
+        if line is not None and (source := _source_of(line.file, scene)) is not None:
             is_mask = place is not origin
             edits = edits_for_mask(source.tree, line.number) if is_mask else edits_for(origin, source.tree, line.number)
-            yield from ((line.file, source.edited(edit)) for edit in edits)
+            yield from ((source, source.edited(edit)) for edit in edits)
 
 
 def _are_alike(before: Attempt, after: Attempt) -> bool:
     """Say whether two replays of a good batch differ by no more than rounding."""
-    if any(result.check is not None or result.error is not None for result in (before, after)):
-        return False
     if not math.isclose(before.loss, after.loss, rel_tol=1e-3 if before.uses_half else 1e-5):
         return False
     tolerance = 1e-2 if before.uses_half else 1e-4

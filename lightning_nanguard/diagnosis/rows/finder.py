@@ -1,9 +1,10 @@
 """Choosing how to find a batch's guilty rows, and naming the samples that they hold."""
 
+import logging
 import operator
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,16 +14,18 @@ from lightning_nanguard.base import batches
 from lightning_nanguard.base.batch_copies import BatchCopy
 from lightning_nanguard.base.tensors import comparable, nonfinite
 from lightning_nanguard.checks.window import MicroBatch
-from lightning_nanguard.diagnosis.attempts import Attempt, Variation
 from lightning_nanguard.diagnosis.findings import RowBasis, Rows, Sample
 from lightning_nanguard.diagnosis.rows.layout import Layout, guess_layout, layout_by_example, stacked_layout
 from lightning_nanguard.diagnosis.rows.mixers import SampleMixer, TensorMixer
 from lightning_nanguard.diagnosis.rows.samples import Samples
 from lightning_nanguard.diagnosis.rows.search import RowSearch
+from lightning_nanguard.rerun.replay import Attempt
+from lightning_nanguard.rerun.replayer import Replayer
 from lightning_nanguard.rerun.scene import Scene
 
 _ID = re.compile(r"(^|[\W_])(id|idx|index|uid|key)(s|es)?\W*$|indices\W*$", re.IGNORECASE)
 _LABELLED_ROWS = 16
+_logger = logging.getLogger("lightning_nanguard")
 
 
 class RowFinder:
@@ -38,7 +41,7 @@ class RowFinder:
         if draw is not None and draw.is_stacked:
             self.layout = stacked_layout(self.batch, None if draw.indices is None else len(draw.indices))
         if draw is not None and draw.indices is not None and self.layout is None and asks_loader:
-            with suppress(Exception):  # the dataset can't be read from this process, or a sample can't stand alone
+            with self._asking_loader():  # the dataset can't be read from this process, or a sample can't stand alone
                 samples = Samples(draw, scene.model)
                 self.samples = samples if samples.items else None
                 self.layout = layout_by_example(self.batch, samples.size, samples.single(0))
@@ -47,6 +50,14 @@ class RowFinder:
             guess = guess_layout(self.batch, self.good_batch)
             size = None if draw is None else draw.loader.batch_size if draw.indices is None else len(draw.indices)
             self.layout = guess if guess is not None and size in (None, guess.size) else None
+
+    @contextmanager
+    def _asking_loader(self) -> Iterator[None]:
+        """Go on without the answer if the user's dataset or collate function raises, and log that error."""
+        try:
+            yield
+        except Exception:
+            _logger.debug("NaNGuard got no answer from the loader while it looked for rows.", exc_info=True)
 
     def holding(self, path: str, tensor: Tensor) -> Rows:
         """Return the rows that bring a non-finite value into one of the batch's tensors."""
@@ -58,7 +69,7 @@ class RowFinder:
             rows = _item_of_list(path, self.layout)
         positions = []
         if self.samples is not None:
-            with suppress(Exception):
+            with self._asking_loader():
                 positions = self.samples.holding_nonfinite(path)
         if positions:
             by_row = {row: self._position_of(row) for row in (rows or ())[:_LABELLED_ROWS]}
@@ -69,11 +80,11 @@ class RowFinder:
             return Rows(RowBasis.NO_LAYOUT if self.layout is None else RowBasis.SHARED_INPUT)
         return self._named(Rows(RowBasis.IN_INPUT, rows), rows if self._is_in_order else None)
 
-    def search(self, failure: Attempt, probe: Callable[[Variation], Attempt]) -> Rows:
+    def search(self, failure: Attempt, replayer: Replayer) -> Rows:
         """Return the rows that replays confirm."""
         found = Rows(RowBasis.NO_LAYOUT)
         if self.layout is not None and (self.layout.size > 1 or self.draw is not None):
-            found = RowSearch(TensorMixer(self.batch, self.layout, self.good_batch), failure, probe).find()
+            found = RowSearch(TensorMixer(self.batch, self.layout, self.good_batch), failure, replayer).find()
             if found.rows is not None:
                 positions = [self._position_of(row) for row in found.rows]
                 found = self._named(found, None if None in positions or found.basis is RowBasis.BY_DRAW else positions)
@@ -87,8 +98,8 @@ class RowFinder:
             return found
         mixer = SampleMixer(self.samples or Samples(self.draw, self.scene.model), self.scene.good)
         rebuilt = Rows(RowBasis.NOT_REBUILT)
-        with suppress(Exception):
-            rebuilt = RowSearch(mixer, failure, probe).find(is_rebuilt=True)
+        with self._asking_loader():
+            rebuilt = RowSearch(mixer, failure, replayer).find(is_rebuilt=True)
         if rebuilt.rows is None or rebuilt.basis is RowBasis.BY_DRAW:
             return found if self.layout is not None else Rows(RowBasis.DEPENDS_ON_DRAW) if rebuilt.rows else rebuilt
         return self._named(replace(rebuilt, are_in_drawn_order=True), rebuilt.rows)
@@ -138,7 +149,7 @@ class RowFinder:
         if self._is_in_order:
             return row
         if self.samples is not None and self.layout is not None:
-            with suppress(Exception):
+            with self._asking_loader():
                 return self.samples.position_of(row, self.batch, self.layout)
         return None
 
@@ -160,7 +171,7 @@ class RowFinder:
 
     def _labels(self, row: int, position: int | None) -> tuple[tuple[str, str], ...]:
         if self.samples is not None and position is not None:
-            with suppress(Exception):
+            with self._asking_loader():
                 single = batches.leaves(self.samples.single(position))
                 return _labels_in({path: leaf[0] for path, leaf in single.items() if _length_of(leaf) == 1})
         if self.layout is None or (self.samples is not None and position is not None):

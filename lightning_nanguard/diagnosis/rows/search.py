@@ -3,11 +3,13 @@
 A probe keeps some rows of the batch, fills the rest with healthy ones, and looks for the same origin.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from dataclasses import replace
 
-from lightning_nanguard.diagnosis.attempts import Attempt, Variation
 from lightning_nanguard.diagnosis.findings import RowBasis, Rows
 from lightning_nanguard.diagnosis.rows.mixers import Filler, Mixer
+from lightning_nanguard.rerun.replay import Attempt, Request
+from lightning_nanguard.rerun.replayer import Replayer
 
 MAX_PROBES = 24
 _ONE_BY_ONE = 6
@@ -21,8 +23,8 @@ class _NoAnswer(Exception):
 class RowSearch:
     """One search, of at most ``MAX_PROBES`` replays."""
 
-    def __init__(self, mixer: Mixer, failure: Attempt, replay: Callable[[Variation], Attempt]) -> None:
-        self.mixer, self.failure, self.replay = mixer, failure, replay
+    def __init__(self, mixer: Mixer, failure: Attempt, replayer: Replayer) -> None:
+        self.mixer, self.failure, self.replayer = mixer, failure, replayer
         self.everything = frozenset(range(mixer.size))
         self.probes = 0
         self._filler: Filler | None = None
@@ -81,7 +83,7 @@ class RowSearch:
         batch = self.mixer.alone([row])
         if batch is None or self.mixer.size == 1:
             return True
-        result = self._probe(Variation(batch=batch))
+        result = self._probe(Request(batch=batch))
         return result.check is not None or result.error is not None
 
     def _regardless_of_data(self) -> Rows:
@@ -89,7 +91,7 @@ class RowSearch:
         assert self._filler is not None
         origin, rows = self.failure.origin, self._rows_at(self.failure)
         rows_with_filler = self._rows_at(self._seen[frozenset()])
-        other_draws = self._probe(Variation(other_draws=True))
+        other_draws = self._probe(Request(other_draws=True))
         if other_draws.fails_like(self.failure) and self._rows_at(other_draws) == rows:
             if not self.mixer.replaces_everything():
                 return Rows(RowBasis.SHARED_INPUT)
@@ -116,16 +118,16 @@ class RowSearch:
         assert self._filler is not None
         keep = frozenset(keep)
         if keep not in self._seen:
-            self._seen[keep] = self._probe(Variation(batch=self._filler.keeping(keep)))
+            self._seen[keep] = self._probe(Request(batch=self._filler.keeping(keep)))
         return self._seen[keep].fails_like(self.failure)
 
-    def _probe(self, variation: Variation) -> Attempt:
+    def _probe(self, request: Request) -> Attempt:
         self.probes += 1
         if self.probes > MAX_PROBES:
             raise _NoAnswer(RowBasis.TOO_MANY_PROBES)
-        variation.trace = self.failure.origin is not None
-        variation.runs_to_end = self.failure.error is not None
-        result = self.replay(variation)
+        failure = self.failure
+        request = replace(request, trace=failure.origin is not None, runs_to_end=failure.error is not None)
+        result = self.replayer.run(replace(request, fill=failure.fill)).own
         if result.error is not None and not result.fails_like(self.failure):
             raise _NoAnswer(RowBasis.PROBE_RAISED)
         return result

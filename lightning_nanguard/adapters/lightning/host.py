@@ -1,0 +1,221 @@
+"""A Lightning Trainer as the engine sees it: its model, counters, loaders and folder."""
+
+import os
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_nanguard._compat import lightning as compat
+from lightning_nanguard._compat.lightning import Trainer, is_a
+from lightning_nanguard._compat.lightning_state import SavedAveraging, SavedLogs, averaged_models, averaging_callbacks
+from lightning_nanguard._compat.loaders import batches_delivered, record_indices, recorded_indices, stop_recording
+from lightning_nanguard._compat.patching import wrapped
+from lightning_nanguard._compat.torch import unscales_in_step
+from lightning_nanguard.adapters.lightning.training_step import TrainingStep
+from lightning_nanguard.base.draws import Draw
+from lightning_nanguard.base.host import Host, SavedProgress, Schedule
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.ranks import Ranks
+from lightning_nanguard.base.step import Position, Step
+
+
+class LoaderTracker:
+    """Records the indices of each loader that a Trainer sets up. Workers start loading before training starts."""
+
+    def __init__(self, trainer: compat.Trainer, patches: ExitStack) -> None:
+        self.trainer = trainer
+        self.has_transfer_hooks = compat.has_transfer_hooks(trainer)
+        self._patched: weakref.WeakSet[Any] = weakref.WeakSet()  # a loader that is replaced must be freed
+        patches.callback(self._unpatch)
+        patches.enter_context(wrapped(trainer.strategy, "process_dataloader", self._process))
+        for loader in compat.loaders_in_use(trainer):
+            self._patch(loader)
+
+    def current_draw(self) -> Draw | None:
+        """Return how the running batch was made, if one loader collated it from samples."""
+        source = compat.fetching(self.trainer)
+        delivered = source and batches_delivered(source.iterator, source.loader)
+        if source is None or not delivered:
+            return None
+        number = delivered - source.waiting - 1
+        transfer = partial(compat.transfer_batch, self.trainer, source.loader_idx)
+        return Draw(source.loader, number, recorded_indices(source.iterator, number), transfer, self.has_transfer_hooks)
+
+    def _process(self, original: Callable[[Any], Any], loader: Any) -> Any:
+        return self._patch(original(loader))
+
+    def _patch(self, loader: Any) -> Any:
+        if isinstance(loader, Hashable) and record_indices(loader):
+            self._patched.add(loader)
+        return loader
+
+    def _unpatch(self) -> None:
+        while self._patched:
+            stop_recording(self._patched.pop())
+
+
+def model_of(trainer: Trainer) -> ModelIndex:
+    """Index a Trainer's module, inside its wrapper if that is one of torch's."""
+    wrapped = trainer.strategy.model
+    return ModelIndex(wrapped if type(wrapped).__module__.startswith("torch.") else trainer.lightning_module)
+
+
+class TrainerHost(Host):
+    """The facts of one ``fit``."""
+
+    def __init__(self, trainer: Trainer, loaders: LoaderTracker) -> None:
+        self.trainer, self.loaders = trainer, loaders
+        self.module, self._strategy = trainer.lightning_module, trainer.strategy
+        self._progress = compat.FitCounters(trainer)
+        self.is_manual = not self.module.automatic_optimization
+        self.shows_lowered_rates = not self.is_manual
+        self.model = model_of(trainer)
+        self.ranks = Ranks.connect(trainer.strategy.root_device) if trainer.world_size > 1 else Ranks()
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.training_step = trainer.strategy.training_step
+        self.takes_batch_idx = True
+        self.steps_in_batch = 0
+        """The optimizer steps that this batch has already made or dropped."""
+        self.raw_steps = 0
+        """Those made behind Lightning's back, which ``trainer.global_step`` misses."""
+        self.rollbacks = 0
+        self._is_monitored = any(name.startswith("nanguard/") for name in monitored_names(trainer))
+        self._minimums: tuple[Any, Any] | None = None
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._strategy.optimizers
+
+    @property
+    def schedules(self) -> Sequence[Schedule]:
+        configs = self.trainer.lr_scheduler_configs
+        if not self.is_manual:
+            return [Schedule(config.scheduler, config.interval == "step") for config in configs]
+        epochs = self.trainer.current_epoch + (1 if self.trainer.is_last_batch else 0)
+        return [Schedule(config.scheduler, getattr(config.scheduler, "last_epoch", 0) > epochs) for config in configs]
+
+    @property
+    def global_step(self) -> int:
+        return self._progress.global_step() + self.raw_steps
+
+    @property
+    def averages(self) -> Sequence[nn.Module]:
+        return averaged_models(self.trainer)
+
+    @property
+    def position(self) -> Position:
+        epoch, step, batch_idx = self._progress.position()
+        return Position(epoch, step + self.raw_steps, batch_idx)
+
+    @property
+    def runs_forward_only(self) -> bool:
+        return compat.runs_forward_only(self.trainer)
+
+    @property
+    def upcoming(self) -> Position | None:
+        trainer, (epoch, step, batch_idx) = self.trainer, self.position
+        if trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step:
+            return None
+        if trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches:
+            return None if 0 <= trainer.max_epochs <= epoch + 1 else Position(epoch + 1, step, 0)
+        return Position(epoch, step, batch_idx + 1)
+
+    def can_run_again(self, batches: int) -> bool:
+        # A manual step can start afresh only if it is one batch, and has made no other update.
+        return not self.is_manual or (batches == 1 and self.steps_in_batch == 0)
+
+    def step_for_replay(self) -> Step:
+        return TrainingStep(self.trainer, self.training_step, self.model, self.takes_batch_idx, self.steps_in_batch)
+
+    def current_draw(self) -> Draw | None:
+        return self.loaders.current_draw()
+
+    def gradients_are_scaled(self, optimizer: Optimizer | None) -> bool:
+        return unscales_in_step(optimizer)
+
+    def loss_after_error(self) -> Any:
+        if not self.is_manual:
+            return super().loss_after_error().requires_grad_()
+        compat.untoggle(self.module)  # finish what the step left half done
+        return self.count_step(False, False)
+
+    def count_step(self, is_allowed: bool, has_loss: bool) -> None:
+        if not is_allowed:  # Lightning has counted it as begun
+            compat.set_global_step(self.trainer, self.trainer.global_step)
+
+    @property
+    def log_step(self) -> int:
+        return compat.logger_step(self.trainer)
+
+    def save_logs(self) -> SavedLogs:
+        return SavedLogs(self.trainer, self.ranks.union)
+
+    def save_progress(self) -> "_SavedProgress":
+        return _SavedProgress(self)
+
+    def is_time_to_log(self) -> bool:
+        return compat.should_log(self.trainer)
+
+    def publish(self, scalars: Callable[[], dict[str, float]], is_news: bool = False) -> None:
+        # Past self.log, whose metrics would stall a GPU and be undone with the step.
+        if self._is_monitored or is_news:
+            values = scalars()
+            tensors = {name: torch.tensor(float(value), device="cpu") for name, value in values.items()}
+            compat.callback_metrics(self.trainer).update(tensors)
+            shown = ("nanguard/skipped_steps", "nanguard/rollbacks", "nanguard/repaired_steps")
+            compat.progress_bar_metrics(self.trainer).update({name: values[name] for name in shown if values.get(name)})
+
+    def stop(self) -> None:
+        loop = self.trainer.fit_loop
+        self._minimums = self._minimums or (loop.min_epochs, loop.epoch_loop.min_steps)
+        loop.min_epochs = loop.epoch_loop.min_steps = None
+        self.is_stopped = self.trainer.should_stop = True
+
+    def close(self) -> None:
+        """Give the Trainer back the ``min_epochs`` and ``min_steps`` that a stop overrode."""
+        if self._minimums is not None:
+            loop = self.trainer.fit_loop
+            loop.min_epochs, loop.epoch_loop.min_steps = self._minimums
+
+
+class _SavedProgress(SavedProgress):
+    def __init__(self, host: TrainerHost) -> None:
+        self.host, self.step, self.raw_steps = host, host.trainer.global_step, host.raw_steps
+        self.averaging = [SavedAveraging(callback, host.module) for callback in averaging_callbacks(host.trainer)]
+
+    def before_rollback(self) -> None:
+        for saved in self.averaging:
+            saved.before_rollback()
+
+    def restore(self) -> None:
+        compat.set_global_step(self.host.trainer, self.step)
+        compat.rewind_checkpoint_callbacks(self.host.trainer, self.step)
+        self.host.raw_steps = self.raw_steps
+        self.host.rollbacks += 1
+        for saved in self.averaging:
+            saved.restore()
+
+
+def default_folder(trainer: Trainer) -> str:
+    """Return ``nanguard/`` in the run's own log folder. Every rank must ask, since rank 0 answers for all."""
+    log_dir = trainer.log_dir or trainer.default_root_dir
+    logger = trainer.logger
+    if is_a(logger, "MLFlowLogger", "WandbLogger"):  # their log_dir is shared by all runs
+        if trainer.is_global_zero:
+            logger.experiment  # noqa: B018  (this starts the run, which gives it its name and version)
+            log_dir = os.path.join(log_dir, str(logger.name), str(logger.version))
+        log_dir = trainer.strategy.broadcast(log_dir)
+    return os.path.join(log_dir, "nanguard")
+
+
+def monitored_names(trainer: Trainer) -> set[str]:
+    """Return the metrics that callbacks and schedulers watch."""
+    watchers = (*trainer.callbacks, *trainer.lr_scheduler_configs)
+    return {name for watcher in watchers if isinstance(name := getattr(watcher, "monitor", None), str)}

@@ -1,0 +1,132 @@
+"""Manual optimization, where one batch may step several optimizers, or none, and the user steps the schedulers."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_nanguard._compat.patching import do_nothing
+from lightning_nanguard.adapters.lightning.adapter import LightningAdapter
+from lightning_nanguard.base.model import with_inner_optimizers
+from lightning_nanguard.base.saved import restore_all
+from lightning_nanguard.checks.window import MicroBatch
+from lightning_nanguard.engine.variants import ManualEngine
+from lightning_nanguard.rerun.sandbox import is_replaying
+from lightning_nanguard.state.schedulers import SchedulerStates
+
+
+class _StartAfresh(BaseException):
+    """Leaves the user's step, which a repair wants run again from its start."""
+
+
+class ManualAdapter(LightningAdapter):
+    """Calls the gate from inside the user's ``training_step``."""
+
+    engine_type = ManualEngine
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._is_in_batch = self._is_in_step = False
+        self._rollbacks = 0
+        self._before_drop: dict[int, SchedulerStates] = {}
+        """By ``id(optimizer)``, the schedulers of each one whose step was dropped in this batch."""
+
+    def install(self) -> None:
+        self.gate.keep_out_of_graphs()
+        for name in ("_before_step", "_after_step"):
+            setattr(self, name, torch.compiler.disable(getattr(self, name)))
+        super().install()
+        for optimizer in self.host.optimizers:
+            for stepper in with_inner_optimizers(optimizer):
+                self.wrap(stepper, "step", partial(self._raw_step, optimizer))
+
+    def on_batch_end(self) -> None:
+        self._restore_schedulers()
+        self._before_drop.clear()
+        super().on_batch_end()
+
+    def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._is_in_batch = True
+        try:
+            while True:
+                with suppress(_StartAfresh):
+                    return super().training_step(original, *args, **kwargs)
+                self.host.loss_after_error()
+        finally:
+            self._is_in_batch = False
+            self._restore_schedulers()
+
+    def run_again(self, closure: Callable[[], Any], window: list[MicroBatch], index: int) -> None:
+        self.second_run.begin(window[-1])
+        raise _StartAfresh
+
+    def on_loss(self, loss: torch.Tensor) -> None:
+        if not self.engine.stands_aside():
+            super().on_loss(loss)
+
+    def on_gradients(self) -> None:
+        if not self.engine.stands_aside():
+            self.engine.record_gradients()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if not self.engine.stands_aside():
+            self.gate.veto_if_bad(optimizer)
+
+    def step(self, optimizer: Optimizer, do_step: Callable[[Any], Any], closure: Callable[[], Any]) -> Any:
+        if self.engine.stands_aside():
+            self.gate.step_was_skipped = False
+            return do_step(closure)
+        self._before_step(optimizer)
+        try:
+            result = super().step(optimizer, do_step, closure)
+        finally:
+            self._is_in_step = False
+        self._after_step(optimizer)
+        return result
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        self._is_in_step, self._rollbacks = True, self.host.rollbacks
+        if id(optimizer) in self._before_drop:
+            self._before_drop.pop(id(optimizer)).restore()
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        """Note the schedulers of a dropped step. The user goes on to step them, which has to be undone."""
+        host = self.host
+        host.steps_in_batch += 1
+        if not self.gate.step_was_skipped:
+            return
+        for dropped in host.optimizers if host.rollbacks > self._rollbacks else [optimizer]:
+            schedulers = [
+                scheduler
+                for scheduler, is_by_step in host.schedules
+                if getattr(scheduler, "optimizer", None) is dropped and (is_by_step or not self.trainer.is_last_batch)
+            ]
+            self._before_drop[id(dropped)] = SchedulerStates(schedulers)
+
+    def _restore_schedulers(self) -> None:
+        if self._before_drop:
+            restore_all(self._before_drop.values())
+
+    def _raw_step(self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Guard a step that fires none of Lightning's hooks: a raw optimizer's, or the inner one of a wrapper."""
+        if self._is_in_step or not self._is_in_batch or is_replaying():
+            return original(*args, **kwargs)
+        closure = args[0] if args else kwargs.pop("closure", None)
+
+        def do_step(watched: Callable[[], Any]) -> Any:
+            def checked() -> Any:
+                result = watched()
+                self.before_update(optimizer)
+                return result
+
+            if closure is not None:
+                return original(checked, *args[1:], **kwargs)
+            self.before_update(optimizer)
+            return original(*args, **kwargs)
+
+        result = self.step(optimizer, do_step, closure or do_nothing)
+        self.host.raw_steps += not self.gate.step_was_skipped
+        return result

@@ -1,0 +1,149 @@
+"""Translates the calls of ``LoopGuard.backward``, and the optimizer's step around them, into calls of the gate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS
+
+from lightning_nanguard._compat.patching import do_nothing, wrapped_method
+from lightning_nanguard.adapters.loop.host import LoopHost, LossFunction, LossStep, loss_in, without_autocast
+from lightning_nanguard.base.batch_copies import copy_for_replay
+from lightning_nanguard.base.model import is_third_party, parameters_of
+from lightning_nanguard.base.precision import Precision
+from lightning_nanguard.checks.window import MicroBatch
+from lightning_nanguard.engine.session import Session
+from lightning_nanguard.incident import Incident
+from lightning_nanguard.rerun.sandbox import is_replaying
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """What :meth:`LoopGuard.backward` found.
+
+    Attributes:
+        ok: Whether to step the optimizer now. It is false for a bad step, and while a window is accumulating.
+        loss: This batch's loss, detached and unscaled.
+        grad_norm: The total norm of the unscaled gradients, or ``None`` while a window is accumulating.
+        incident: The incident of this step, if there was one.
+        stop: Whether ``action="stop"`` asks the loop to end.
+    """
+
+    ok: bool
+    loss: Tensor | None
+    grad_norm: float | None = None
+    incident: Incident | None = None
+    stop: bool = False
+
+
+class LoopAdapter:
+    """Runs each batch's forward and backward pass.
+
+    The loop makes the update itself, after ``backward`` has returned. Or ``backward`` runs in a closure inside the
+    optimizer's step, as LBFGS needs.
+    """
+
+    def __init__(self, host: LoopHost, session: Session, fabric: Any, accelerator: Any) -> None:
+        self.host, self.gate, self.engine, self.patches = host, session.gate, session.engine, session.patches
+        self.fabric, self.accelerator = fabric, accelerator
+        self._sees_step = self._holds_zeros = self._awaits_step = False
+        self._loss: Tensor | None = None
+        self._earlier: Incident | None = None
+        """One that was found before the running batch."""
+        if isinstance(host.optimizer, LBFGS) or is_third_party(host.optimizer):
+            self._wrap_step()
+
+    def backward(self, loss_fn: LossFunction, batch: Any, accumulate: bool) -> StepResult:
+        host, gate = self.host, self.gate
+        ends_window = not accumulate and (self.accelerator is None or self.accelerator.sync_gradients)
+        if self.engine.stands_aside():
+            loss = self._forward_and_backward(loss_fn, batch, do_nothing)
+            return StepResult(ends_window and loss is not None, loss)
+        host.refuse_uneven_inputs()
+        host.step = LossStep(loss_fn, host.model.device, Precision.current(host.model.device), host.syncs_gradients)
+        if not gate.is_in_closure:
+            self._earlier = gate.before_batch() or self._earlier
+        self._run_batch(host.step, batch)
+        host.batches += 1
+        incident, self._earlier = self._earlier, None
+        if not ends_window:
+            self.engine.record_gradients()
+            self.engine.end_batch()
+            return StepResult(False, self._loss, None, incident, host.is_stopped)
+
+        verdict = gate.judge(host.optimizer, self._run_again)
+        if not (gate.is_in_closure and verdict.is_allowed):
+            incident = gate.finish() or incident
+            self.engine.end_batch()
+        if not verdict.is_allowed:
+            self._leave_a_zero_gradient()
+        self._awaits_step = verdict.makes_update and not gate.is_in_closure
+        if gate.needs_step:
+            self._wrap_step()
+        return StepResult(verdict.makes_update, self._loss, verdict.grad_norm, incident, host.is_stopped)
+
+    def _run_again(self, window: list[MicroBatch], index: int) -> None:
+        """Run a batch of a repaired window, with its own loss function and precision."""
+        micro = window[index]
+        step = cast(LossStep, micro.step)
+        with step.precision.applied(step.device), self.host.gradient_sync(step.syncs or micro is window[-1]):
+            self._run_batch(step, copy_for_replay(micro.batch).batch, micro)
+
+    def _run_batch(self, step: LossStep, batch: Any, again: MicroBatch | None = None) -> None:
+        if self._holds_zeros:
+            self._holds_zeros = False
+            self.host.optimizer.zero_grad(set_to_none=True)
+        work = partial(self._forward_and_backward, step.loss_fn, batch, self.engine.record_loss)
+        self._loss = self.gate.run_batch(batch, work, step, again)
+
+    def _forward_and_backward(
+        self, loss_fn: LossFunction, batch: Any, on_loss: Callable[[Tensor], None]
+    ) -> Tensor | None:
+        loss = loss_in(loss_fn(batch))
+        if loss is None:
+            return None
+        share = loss if self.accelerator is None else loss.detach() / self.accelerator.gradient_accumulation_steps
+        scaled = share if self.host.scaler is None else self.host.scaler.scale(share)
+        on_loss(scaled)
+        with without_autocast(loss.device):
+            if self.fabric is None and self.accelerator is None:
+                scaled.backward()
+            else:
+                (self.fabric or self.accelerator).backward(loss)
+        return loss.detach()
+
+    def _leave_a_zero_gradient(self) -> None:
+        """Keep a loop that steps regardless from crashing its scaler, which must find a gradient."""
+        parameters = parameters_of(self.host.optimizer)
+        if self.host.scaler is not None and all(parameter.grad is None for parameter in parameters):
+            first = next(parameter for parameter in parameters if parameter.requires_grad)
+            first.grad, self._holds_zeros = torch.zeros_like(first), True
+
+    def _wrap_step(self) -> None:
+        """Send the optimizer's step through the gate, which a stock optimizer at its own rate never needs."""
+        if not self._sees_step:
+            self._sees_step = True
+            self.patches.enter_context(wrapped_method(self.host.optimizer, "step", self._step))
+
+    def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        closure, do_step = split_closure(original, args, kwargs)
+        has_verdict, self._awaits_step = self._awaits_step, False
+        if is_replaying() or self.engine.stands_aside():
+            return do_step(closure)
+        if closure is None or has_verdict:
+            return self.gate.step(self.host.optimizer, lambda _: do_step(closure))
+        self._earlier = self.gate.before_batch() or self._earlier
+        result = self.gate.step(self.host.optimizer, do_step, closure)
+        self.engine.end_batch()
+        return result
+
+
+def split_closure(step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, Callable[[Any], Any]]:
+    """Return the closure of a call of an optimizer's step, if any, and a function that makes the call with another."""
+    closure = args[0] if args else kwargs.get("closure")
+    if not callable(closure):
+        return None, lambda _: step(*args, **kwargs)
+    return closure, lambda other: step(other, *args[1:], **kwargs) if args else step(**kwargs | {"closure": other})

@@ -1,0 +1,204 @@
+"""Translates the loop of a ``transformers.Trainer`` into calls of the gate, and owns the patches on it.
+
+A callback sees neither the batch nor the loss, and sees the gradients only after clipping. So the verdict is given
+at the end of the window's last ``training_step``. After a veto the loop goes through its motions with the clipping,
+the optimizer, the scheduler and the callbacks switched off, and the step is undone where ``on_step_end`` would run.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from lightning_nanguard._compat import transformers as compat
+from lightning_nanguard._compat.frameworks import serving
+from lightning_nanguard._compat.loaders import batches_delivered, record_indices, recorded_indices, stop_recording
+from lightning_nanguard._compat.patching import do_nothing, patched, wrapped
+from lightning_nanguard.adapters.transformers.host import TrainerStep, TransformersHost
+from lightning_nanguard.base.batch_copies import copy_for_replay
+from lightning_nanguard.base.draws import Draw
+from lightning_nanguard.checks.window import MicroBatch
+from lightning_nanguard.engine.engine import Barrier
+from lightning_nanguard.engine.session import Session
+from lightning_nanguard.ledger import Ledger
+
+STATE_KEY = "lightning_nanguard"
+"""In ``state.stateful_callbacks``. Under a callback's class name, a resume could replace it with a new one."""
+
+
+class TransformersAdapter:
+    """Takes a session through one ``train``."""
+
+    def __init__(self, host: TransformersHost, session: Session, ledger: Ledger) -> None:
+        self.host, self.ledger, self.trainer = host, ledger, host.trainer
+        self.gate, self.engine, self._patches = session.gate, session.engine, session.patches
+        self._switched_off = ExitStack()
+        self._is_last_epoch = False
+        self._loss: Any = None
+        self._repaired: list[Any] = []
+        """The batches of a window that runs again."""
+        self._draws: deque[Draw | None] = deque()
+        """Of the window's batches that have yet to run."""
+        self._last_figures: tuple[Any, Any] = (None, None)
+        """The gradient norm and learning rate of the latest update."""
+        self._saved_step: int | None = None
+
+    def run(self, run_epoch: Callable[..., None], **arguments: Any) -> None:
+        """Run all the epochs that are left, given the Trainer's arguments for the first."""
+        trainer = self.trainer
+        self._patches.callback(self._switched_off.close)
+        for owner, name, wrapper in (
+            (trainer, "get_batch_samples", self._draw_window),
+            (trainer, "training_step", self._training_step),
+            (trainer, compat.LOGS_EVALUATES_AND_SAVES, self._log_evaluate_and_save),
+            (trainer, compat.SAVES_CHECKPOINT, self._save_checkpoint),
+            (trainer.accelerator, "backward", self._backward),
+            (trainer.callback_handler, "call_event", self._call_event),
+        ):
+            self._patches.enter_context(wrapped(owner, name, wrapper))
+        self._run_epochs(run_epoch, arguments)
+        self.engine.barrier(Barrier.END)
+        trainer.control.should_training_stop = True
+
+    def _run_epochs(self, run_epoch: Callable[..., None], arguments: dict[str, Any]) -> None:
+        """Count the epochs by the windows drawn. The Trainer goes by ``global_step``, which misses the dropped ones."""
+        trainer, host = self.trainer, self.host
+        size, epoch = trainer.args.gradient_accumulation_steps, arguments["epoch"]
+        if host.windows != host.global_step and not trainer.args.ignore_data_skip:
+            epoch, done = divmod(host.windows, arguments["num_update_steps_per_epoch"])
+            arguments |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": done * size}
+        host.batch_idx = arguments["steps_trained_in_current_epoch"] - 1
+        while self._has_epoch(epoch):
+            host.epoch = epoch
+            run_epoch(**arguments | {"epoch": epoch})
+            epoch, host.batch_idx = epoch + 1, -1
+            if trainer.control.should_training_stop or not self._has_epoch(epoch):
+                return
+            trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
+
+    def _has_epoch(self, epoch: int) -> bool:
+        """Say whether an epoch is to run. ``max_steps`` counts updates, so dropped steps may need one more."""
+        host, state = self.host, self.trainer.state
+        is_short = host.global_step < min(self.trainer.args.max_steps, host.windows)
+        return epoch < state.num_train_epochs or is_short
+
+    def _draw_window(self, original: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        self._draws.clear()
+        if (source := serving(batches)) is not None and record_indices(source.loader):
+            self._patches.callback(stop_recording, source.loader)
+        window, items = original(self._followed(batches), *args, **kwargs)
+        if len(window) != len(self._draws):  # a subclass makes batches of its own
+            self._draws.clear()
+        self.host.windows += 1 if window else 0
+        return window, items
+
+    def _followed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        from accelerate.utils import send_to_device
+
+        for batch in batches:
+            source, draw = serving(batches), None
+            if source is not None and batches_delivered(source.iterator, source.loader):
+                transfer = partial(send_to_device, device=self.trainer.args.device)
+                draw = Draw(
+                    source.loader, source.number, recorded_indices(source.iterator, source.number), transfer, False
+                )
+            self._draws.append(draw)
+            yield batch
+
+    def _training_step(
+        self, original: Callable[..., Tensor], model: Any, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
+        host, trainer = self.host, self.trainer
+        host.batch_idx += 1
+        host.draw = self._draws.popleft() if self._draws else None
+        host.step = TrainerStep(trainer, original, model, num_items_in_batch)
+        self.gate.before_batch()
+        self._run_batch(host.step, inputs)
+        if not trainer.accelerator.sync_gradients:
+            self.engine.record_gradients()
+        elif not self.gate.judge(host.optimizer, partial(self._run_again, inputs)).is_allowed:
+            self._switched_off.enter_context(compat.without_clipping(trainer))
+            self._switched_off.enter_context(patched(trainer.optimizer, step=do_nothing))
+            self._switched_off.enter_context(patched(trainer.lr_scheduler, step=do_nothing))
+        return self._loss
+
+    def _run_batch(self, step: TrainerStep, batch: Any, again: MicroBatch | None = None) -> None:
+        work = partial(step.training_step, step.model, batch, step.items)
+        self._loss = self.gate.for_running_total(self.gate.run_batch(batch, work, step, again))
+
+    def _run_again(self, inputs: Any, window: list[MicroBatch], index: int) -> None:
+        """Run a batch of a repaired window. The last takes the place of ``inputs``, which the loop goes on to count."""
+        trainer, step = self.trainer, self.host.step
+        assert step is not None
+        if index == 0:
+            self._repaired = [copy_for_replay(micro.batch).batch for micro in window]
+            items = compat.count_items(trainer, self._repaired)
+            step = self.host.step = TrainerStep(trainer, step.training_step, step.model, items)
+            trainer.current_gradient_accumulation_steps = len(window)
+        batch = self._repaired.pop(0)
+        with trainer.accelerator.no_sync(step.model) if self._repaired else nullcontext():
+            self._run_batch(step, batch, window[index])
+        if self._repaired:
+            compat.add_to_totals(trainer, batch, self._loss)
+        elif isinstance(inputs, MutableMapping):
+            inputs.update(batch)
+
+    def _backward(self, original: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
+        self.engine.record_loss(loss if self.host.scaler is None else self.host.scaler.scale(loss.detach()))
+        original(loss, **kwargs)
+
+    def _call_event(
+        self, original: Callable[..., Any], event: str, args: Any, state: Any, control: Any, **kwargs: Any
+    ) -> Any:
+        if self.gate.is_dropping:
+            if event == "on_step_end":
+                self._switched_off.close()
+                self.gate.finish()
+                self.engine.end_batch()
+            return control
+        if event == "on_optimizer_step":
+            self.gate.finish()
+        control = original(event, args, state, control, **kwargs)
+        if event in ("on_substep_end", "on_step_end"):
+            self.engine.end_batch()
+        self._is_last_epoch = event == "on_epoch_end" and (
+            control.should_training_stop or not self._has_epoch(self.host.epoch + 1)
+        )
+        return control
+
+    def _log_evaluate_and_save(
+        self, original: Callable[..., None], loss: Tensor, grad_norm: Any, *args: Any, learning_rate: Any = None
+    ) -> None:
+        trainer, host, control = self.trainer, self.host, self.trainer.control
+        if not self.gate.step_was_skipped:
+            self._last_figures = (grad_norm, learning_rate)
+        has_reached_max_steps = host.global_step >= trainer.state.max_steps
+        if control.should_evaluate or control.should_save or has_reached_max_steps or self._is_last_epoch:
+            self.engine.barrier(Barrier.CHECKPOINT)
+        if has_reached_max_steps and host.global_step < trainer.state.max_steps and not host.is_stopped:
+            control.should_training_stop = False  # a rollback has taken the last steps back
+            self._is_last_epoch &= not self._has_epoch(host.epoch + 1)
+        if self._is_last_epoch and host.global_step < min(host.windows, trainer.state.max_steps):
+            self._ask_for_last_checkpoint()
+        original(loss, self._last_figures[0], *args, learning_rate=self._last_figures[1])
+
+    def _ask_for_last_checkpoint(self) -> None:
+        """Do what the Trainer does at the last step, which a run of whole epochs with dropped steps never reaches."""
+        args, state, control = self.trainer.args, self.trainer.state, self.trainer.control
+        if (
+            args.eval_strategy == "steps"
+            and state.global_step % state.eval_steps
+            and args.eval_delay <= state.global_step
+        ):
+            control.should_evaluate = True
+        if args.save_strategy == "steps" and self._saved_step != state.global_step:
+            control.should_save = True
+
+    def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._saved_step = self.host.global_step
+        self.trainer.state.stateful_callbacks[STATE_KEY] = self.ledger.state_dict() | {"windows": self.host.windows}
+        with self.gate.own_rates():
+            original(*args, **kwargs)

@@ -1,0 +1,136 @@
+"""A ``transformers.Trainer`` as the engine sees it, with its ``training_step`` in a form that can be replayed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lightning_nanguard._compat import transformers as compat
+from lightning_nanguard._compat.frameworks import foreign_backend, unwrap_prepared_optimizer, unwrap_prepared_scheduler
+from lightning_nanguard._compat.patching import patched
+from lightning_nanguard._compat.transformers import count_items, trainer_preserved
+from lightning_nanguard.base.draws import Draw
+from lightning_nanguard.base.host import Host, SavedProgress, Schedule, loss_from_model
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.precision import Precision
+from lightning_nanguard.base.ranks import Ranks
+from lightning_nanguard.base.step import Backward, Position, Step, unknown_loss
+
+
+def why_not_covered(trainer: Any) -> str | None:
+    """Return why the guard can't protect this Trainer's run, or ``None`` if it can."""
+    if trainer is None or not compat.has_known_loop(trainer):
+        return (
+            "this version of transformers has another training loop. Upgrade it to 5.3 or later, or use `nanguard run`"
+        )
+    if backend := foreign_backend(trainer.accelerator):
+        return f"it covers one process and DDP, and this run uses {backend}"
+    if any(word in str(trainer.args.optim).lower() for word in ("lomo", "layerwise")):
+        return "this optimizer updates the weights inside the backward pass, before a step can be checked"
+    return None
+
+
+class TransformersHost(Host):
+    """The facts of one ``train``."""
+
+    def __init__(self, trainer: Any, windows: int) -> None:
+        self.trainer = trainer
+        self.model = ModelIndex(trainer.model_wrapped)
+        self.optimizer = unwrap_prepared_optimizer(trainer.optimizer)
+        self.ranks = Ranks.connect(trainer.args.device) if trainer.args.world_size > 1 else Ranks()
+        scaler = trainer.accelerator.scaler
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.windows = windows
+        """The accumulation windows drawn so far, the dropped ones included."""
+        self.epoch, self.batch_idx = 0, 0
+        self.step: TrainerStep | None = None
+        self.draw: Draw | None = None
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return (self.optimizer,)
+
+    @property
+    def schedules(self) -> Sequence[Schedule]:
+        scheduler = unwrap_prepared_scheduler(self.trainer.lr_scheduler)
+        return [Schedule(scheduler, not isinstance(scheduler, ReduceLROnPlateau))]
+
+    @property
+    def global_step(self) -> int:
+        return self.trainer.state.global_step
+
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.global_step, self.batch_idx)
+
+    def step_for_replay(self) -> Step:
+        assert self.step is not None
+        return self.step
+
+    def current_draw(self) -> Draw | None:
+        return self.draw
+
+    def count_step(self, is_allowed: bool, has_loss: bool) -> None:
+        if not is_allowed:  # the loop has gone through its motions all the same
+            self.trainer.state.global_step -= 1
+
+    def save_logs(self) -> compat.SavedTotals:
+        return compat.SavedTotals(self.trainer)
+
+    def save_progress(self) -> "_SavedProgress":
+        return _SavedProgress(self.trainer)
+
+    def is_time_to_log(self) -> bool:
+        every = self.trainer.state.logging_steps
+        return bool(every) and self.global_step % every == 0
+
+    def stop(self) -> None:
+        self.is_stopped = self.trainer.control.should_training_stop = True
+
+
+class _SavedProgress(SavedProgress):
+    def __init__(self, trainer: Any) -> None:
+        self.state, self.totals = trainer.state, compat.SavedTotals(trainer)
+        self.step, self.logs = self.state.global_step, len(self.state.log_history)
+
+    def restore(self) -> None:
+        self.state.global_step = self.step
+        del self.state.log_history[self.logs :]
+        self.totals.restore()
+
+
+class TrainerStep:
+    """One call of ``training_step``, with the count of items that its window's losses were divided by."""
+
+    def __init__(self, trainer: Any, training_step: Callable[..., Tensor], model: nn.Module, items: Any) -> None:
+        self.trainer, self.training_step, self.model, self.items = trainer, training_step, model, items
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        trainer, kind = self.trainer, type(self.trainer)
+        is_stock = all(m.__module__ == "transformers.trainer" for m in (kind.compute_loss, kind.training_step))
+        if is_stock and trainer.compute_loss_func is None and trainer.label_smoother is None:
+            return loss_from_model
+        return unknown_loss
+
+    def __call__(self, batch: Any, batch_idx: int, backward: Backward, is_last: bool) -> None:
+        # TRL gathers its metrics inside the step, and one rank may replay more often than another.
+        alone = {"gather": _own_share, "gather_for_metrics": _own_share}
+        with (
+            trainer_preserved(self.trainer),
+            patched(self.trainer.accelerator, backward=lambda loss, **_: backward(loss), **alone),
+        ):
+            # A window without labels has a count of 0, by which the rows of any other batch would fail too.
+            has_no_items = self.items is not None and not torch.as_tensor(self.items).any()
+            self.training_step(self.model, batch, count_items(self.trainer, [batch]) if has_no_items else self.items)
+
+    def settings(self) -> dict[str, Any]:
+        name = str(self.trainer.accelerator.mixed_precision).removeprefix("fp")
+        return {"kind": "loop", **Precision.named(f"{name}-mixed")._asdict()}
+
+
+def _own_share(value: Any, *args: Any, **kwargs: Any) -> Any:
+    return value

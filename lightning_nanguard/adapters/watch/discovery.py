@@ -1,0 +1,99 @@
+"""Finding a loop's model and its other parts among the live objects, since nobody hands them over."""
+
+import gc
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.swa_utils import AveragedModel
+
+from lightning_nanguard._compat.torch import MODULE_BOOKKEEPING, own_parameters
+from lightning_nanguard.base.model import ModelIndex, ModelLike, parameters_of
+from lightning_nanguard.rerun.tracing.sites import is_own_file
+
+SCHEDULERS = (LRScheduler, ReduceLROnPlateau)
+
+
+class LiveObjects:
+    """The process's modules, schedulers, scalers and TensorBoard writers at one moment."""
+
+    def __init__(self) -> None:
+        gc.collect()
+        self._by_type: dict[type, list[Any]] = {}
+        for found in gc.get_objects():
+            self._by_type.setdefault(type(found), []).append(found)
+
+    def _of(self, wanted: type | tuple[type, ...]) -> list[Any]:
+        return [found for kind, objects in self._by_type.items() if issubclass(kind, wanted) for found in objects]
+
+    def model_of(self, optimizers: Sequence[Optimizer]) -> ModelLike:
+        """Return the outermost modules that hold these optimizers' parameters, or else the bare tensors."""
+        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        roots = self._roots_holding(set(map(id, parameters)))
+        if len(roots) == 1:
+            return roots[0]
+        if not roots:
+            return dict(zip(_names_of(parameters, "tensor"), parameters, strict=True))
+        holder = nn.Module()
+        for name, root in sorted(zip(_names_of(roots, "model"), roots, strict=True), key=lambda pair: pair[0]):
+            holder.add_module(f"{name}_" if hasattr(holder, name) else name, root)
+        return holder
+
+    def with_wrappers(self, model: ModelLike) -> ModelLike:
+        """Return a model inside the wrappers that it may have been given since, such as DDP's."""
+        if not isinstance(model, nn.Module):
+            return model
+        own = ModelIndex(model).user_module
+        roots = self._roots_holding(set(map(id, model.parameters())))
+        return next((root for root in roots if root is not model and ModelIndex(root).user_module is own), model)
+
+    def _roots_holding(self, parameters: set[int]) -> list[nn.Module]:
+        modules = [module for module in self._of(nn.Module) if vars(module).keys() >= MODULE_BOOKKEEPING]
+        inner = {id(child) for module in modules for child in module.children()}
+        return [
+            root
+            for root in modules
+            if id(root) not in inner
+            and any(id(p) in parameters for module in root.modules() for p in own_parameters(module).values())
+        ]
+
+    def schedulers_of(self, optimizers: Sequence[Optimizer]) -> list[Any]:
+        return [scheduler for scheduler in self._of(SCHEDULERS) if schedules(scheduler, optimizers)]
+
+    def averages_of(self, model: ModelIndex) -> list[nn.Module]:
+        shapes = [parameter.shape for parameter in model.parameters.values()]
+        return [average for average in self._of(AveragedModel) if [p.shape for p in average.parameters()] == shapes]
+
+    def has_deepspeed_engine(self) -> bool:
+        return any(kind.__name__ == "DeepSpeedEngine" for kind in self._by_type)
+
+    def writer(self) -> Any:
+        """Return the loop's ``SummaryWriter``, if it has exactly one that is open."""
+        kinds = tuple(sys.modules[name].SummaryWriter for name in _WRITER_MODULES if name in sys.modules)
+        writers: list[Any] = [writer for writer in self._of(kinds) if vars(writer).get("file_writer") is not None]
+        return writers[0] if len(writers) == 1 else None
+
+
+_WRITER_MODULES = ("torch.utils.tensorboard", "tensorboardX")
+
+
+def schedules(scheduler: Any, optimizers: Sequence[Optimizer]) -> bool:
+    """Say whether a scheduler sets the rates of one of these optimizers, perhaps through a wrapper of it."""
+    groups = getattr(vars(scheduler).get("optimizer"), "param_groups", ())
+    return any(group is own for group in groups for optimizer in optimizers for own in optimizer.param_groups)
+
+
+def _names_of(values: Sequence[nn.Module | Tensor], fallback: str) -> list[str]:
+    """Name objects after the user's variables that hold them."""
+    names: dict[int, str] = {}
+    for frame, _ in traceback.walk_stack(None):
+        if not is_own_file(frame.f_code.co_filename) and not frame.f_code.co_filename.startswith(torch.__path__[0]):
+            variables = (frame.f_globals | dict(frame.f_locals)).items()
+            names |= {id(value): name for name, value in variables if name != "self" and name.isidentifier()}
+    found = [names.get(id(value)) for value in values]
+    return [name if name and found.count(name) == 1 else f"{fallback}{i}" for i, name in enumerate(found)]

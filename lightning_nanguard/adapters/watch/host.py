@@ -1,0 +1,99 @@
+"""A watched loop as the engine sees it, and holding back its schedulers, scaler and averages after a dropped step."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nanguard.adapters.loop.host import LoopHost
+from lightning_nanguard.adapters.watch.discovery import LiveObjects, schedules
+from lightning_nanguard.base.host import Schedule
+from lightning_nanguard.base.model import ModelLike, parameters_of
+from lightning_nanguard.engine.gate import Gate
+
+
+class WatchHost(LoopHost):
+    """The parts of a loop that has any number of optimizers. Those that one backward pass feeds step as one."""
+
+    why_no_second_run = "a loop that is only watched can't run a step again"
+
+    def __init__(self, model: ModelLike, optimizers: Sequence[Optimizer], objects: LiveObjects) -> None:
+        if objects.has_deepspeed_engine():
+            raise ValueError("DeepSpeed makes its updates in a way that can't be watched.")
+        super().__init__(model, optimizers[0], objects.schedulers_of(optimizers), None, None)
+        self._optimizers, self._averages = optimizers, objects.averages_of(self.model)
+        self.fed: list[Optimizer] = []
+        """Those that the open window's backward passes have given gradients."""
+        self.scheduler_steps: Counter[int] = Counter()
+        """By the scheduler's ``id``, the optimizer steps after which the loop has called it."""
+        self.steps_seen: Counter[int] = Counter()
+        """By the same, all the steps of its optimizer since it has been known."""
+        is_one_of_many = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        self.may_reduce_by_hand = is_one_of_many and self.ranks.size == 1
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._optimizers
+
+    @property
+    def averages(self) -> Sequence[nn.Module]:
+        return self._averages
+
+    def count_step(self, is_allowed: bool, has_loss: bool) -> None:
+        super().count_step(is_allowed, has_loss=True)  # a loop may set its gradients by hand
+
+    def follows_steps(self, scheduler: Any) -> bool:
+        """Say whether a scheduler moves with the optimizer's steps, and not with the epochs. Only its pace tells."""
+        seen = self.steps_seen[id(scheduler)]
+        return seen == 0 or 2 * self.scheduler_steps[id(scheduler)] > seen
+
+    @property
+    def schedules(self) -> Sequence[Schedule]:
+        lists = (
+            value for outer in self.schedulers for value in vars(outer).values() if isinstance(value, list | tuple)
+        )
+        inner = {id(item) for items in lists for item in items}  # as in SequentialLR, which saves and steps its own
+        return [Schedule(s, self.follows_steps(s)) for s in self.schedulers if id(s) not in inner]
+
+    def parameters_in_step(self, optimizer: Optimizer | None) -> list[Tensor]:
+        if len(self.fed) < 2:
+            return parameters_of(optimizer)
+        return list({id(p): p for optimizer in self.fed for p in parameters_of(optimizer)}.values())
+
+
+class Followers:
+    """Stands between the loop and its schedulers, loss scale and weight averages."""
+
+    def __init__(self, host: WatchHost, gate: Gate) -> None:
+        self.host, self.gate = host, gate
+        self._expected: set[int] = set()
+        """The ``id`` of each scheduler that the loop has not called since its optimizer stepped."""
+        self._own: dict[tuple[int, int], bool] = {}
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        for scheduler in self.host.schedulers:
+            if (key := (id(scheduler), id(optimizer))) not in self._own:
+                self._own[key] = schedules(scheduler, [optimizer])
+            if self._own[key]:
+                self.host.steps_seen[id(scheduler)] += 1
+                self._expected.add(id(scheduler))
+
+    def step_scheduler(self, run: Callable[[], Any], scheduler: Any) -> Any:
+        host = self.host
+        if id(scheduler) in self._expected:
+            self._expected.remove(id(scheduler))
+            host.scheduler_steps[id(scheduler)] += 1
+        elif not any(scheduler is known for known in host.schedulers):  # its constructor makes the first call
+            host.schedulers += [scheduler] if schedules(scheduler, host.optimizers) else []
+            return run()
+        return self.gate.step_scheduler(run, host.steps_seen[id(scheduler)] > 0 and host.follows_steps(scheduler))
+
+    def update_scaler(self, original: Callable[..., None], scaler: Any, new_scale: Any) -> None:
+        is_held = self.gate.step_was_skipped and scaler is self.host.scaler and new_scale is None
+        original(scaler, scaler.get_scale() if is_held else new_scale)
+
+    def holds_average_of(self, model: Any) -> bool:
+        return self.gate.step_was_skipped and id(model) in self.host.model.module_names

@@ -1,0 +1,182 @@
+"""The figures of a run's latest steps: the run-up to a failure, and whether the loss has grown."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lightning_nanguard.base.model import ModelIndex
+
+STEPS = 2000
+STEPS_WITH_NORMS = 64
+GROWTH = 10
+"""A loss or a norm is high at this many times its starting value."""
+_FIRST_STEPS = 5
+_RATE_JUMP = 3
+_AFTERSHOCK = 5  # the steps for which an outlier's update can go on moving the weights, through momentum
+
+
+@dataclass(slots=True)
+class Record:
+    """The figures of one optimizer step."""
+
+    step: int
+    loss: float
+    learning_rate: float
+    parameters: list[Tensor]
+    norms: list[float]
+    has_loss: bool = True
+
+
+class Trend(NamedTuple):
+    """How the gradient norm moved before a failure."""
+
+    growing_layer: str | None
+    """The layer in which it grew first, or ``None`` if the failure was sudden."""
+    steps: int
+    norms: tuple[float, float]
+    """Before and after the growth, or else the lowest and the highest."""
+    losses: tuple[float, float]
+    learning_rate: float
+
+
+@dataclass(frozen=True)
+class RunUp:
+    """The figures of the last good steps, and then of the bad one."""
+
+    steps: list[int]
+    losses: list[float]
+    learning_rates: list[float]
+    layers: dict[str, list[float]]
+    """The gradient norm of each layer at each step; 0 where it had no gradient."""
+
+    @classmethod
+    def of(cls, records: Iterable[Record], model: ModelIndex) -> "RunUp":
+        records = list(records)
+        layers: dict[str, list[float]] = {}
+        rows: dict[int, list[float]] = {}
+        for column, record in enumerate(records):
+            for parameter, norm in zip(record.parameters, record.norms, strict=True):
+                if id(parameter) not in rows:
+                    name = model.name_of(parameter)
+                    rows[id(parameter)] = layers.setdefault(model.owner_of(name) or name, [0.0] * len(records))
+                row = rows[id(parameter)]
+                row[column] = math.hypot(row[column], norm)
+        return cls([r.step for r in records], [r.loss for r in records], [r.learning_rate for r in records], layers)
+
+    def trend(self) -> Trend | None:
+        """Sum the good steps up, if there are enough of them."""
+        good = len(self.steps) - 1
+        if good < _FIRST_STEPS or not self.layers:
+            return None
+        losses, rate = (self.losses[0], self.losses[-2]), self.learning_rates[-2]
+        onsets = {name: onset for name, norms in self.layers.items() if (onset := _onset(norms[:good])) is not None}
+        if not onsets:
+            totals = [math.hypot(*column) for column in zip(*self.layers.values(), strict=True)][:good]
+            return Trend(None, good, (min(totals), max(totals)), losses, rate)
+        first = min(onsets, key=lambda name: (onsets[name], -self.layers[name][good - 1]))
+        norms = self.layers[first][:good]
+        return Trend(first, good - onsets[first], (_baseline(norms), norms[-1]), losses, rate)
+
+
+def _baseline(norms: list[float]) -> float:
+    return statistics.median(norms[: max(3, len(norms) // 3)])
+
+
+def _onset(norms: list[float]) -> int | None:
+    """Return the position from which the norms stayed far above where they began."""
+    threshold, onset = GROWTH * _baseline(norms), len(norms)
+    while onset > 0 and norms[onset - 1] > threshold > 0:
+        onset -= 1
+    return onset if onset < len(norms) - 1 else None
+
+
+class Growth(NamedTuple):
+    """The latest rise of the loss."""
+
+    onset: int
+    """The last step before it."""
+    usual_loss: float
+    peak_loss: float
+    earlier_rate: float
+    rate: float
+    """The highest learning rate since the onset."""
+
+
+class History:
+    """The figures of one optimizer's latest good steps, and the level at which its loss started."""
+
+    def __init__(self, first: list[float] | None = None) -> None:
+        self.first = first or []
+        self.high = math.inf
+        self.data_fault: int | None = None
+        """The latest step whose loss was high with earlier weights too."""
+        self.records: deque[Record] = deque(maxlen=STEPS)
+        self._is_signed = False
+        self._set_level()
+
+    def add(self, record: Record) -> None:
+        self.records.append(record)
+        if len(self.records) > STEPS_WITH_NORMS:
+            old = self.records[-1 - STEPS_WITH_NORMS]
+            old.parameters, old.norms = [], []
+        if not record.has_loss:
+            return
+        loss = record.loss
+        if (len(self.first) < _FIRST_STEPS and loss <= self.high) or (loss <= 0 and not self._is_signed):
+            self.first = [*self.first, loss][:_FIRST_STEPS]
+            self._is_signed |= loss <= 0
+            self._set_level()
+
+    @property
+    def start(self) -> float:
+        """The first loss, unless the next few show that it was unusually low."""
+        return max(self.first[0], statistics.median_low(self.first))
+
+    def _set_level(self) -> None:
+        if self.first:
+            start = self.start
+            # A loss that can be 0 or negative has no natural scale.
+            scale = max(abs(start), 1.0) if self._is_signed or start <= 0 else start
+            self.high = start + (GROWTH - 1) * scale
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps that a rollback to ``step`` has undone."""
+        while self.records and self.records[-1].step >= step:
+            self.records.pop()
+        self.data_fault = None
+
+    def run_up(self, bad: Record, model: ModelIndex) -> RunUp:
+        latest = list(islice(reversed(self.records), STEPS_WITH_NORMS))
+        return RunUp.of([*(record for record in reversed(latest) if record.norms), bad], model)
+
+    def growth(self, loss: float = math.nan) -> Growth | None:
+        """Describe the rise that ends in a step with this loss, or with the last good step."""
+        points = [record for record in self.records if record.has_loss]
+        if not points or not self.first:
+            return None
+        start = self.start
+        blocks = (points[i : i + _FIRST_STEPS] for i in range(0, len(points), _FIRST_STEPS))
+        best = min(start, *(statistics.median_low(point.loss for point in block) for block in blocks))
+        calm = best + max(abs(best), 0.1 * (start - best))
+        last = next((i for i in reversed(range(len(points))) if points[i].loss <= calm), 0)
+        since = points[last:]
+        peak = max([point.loss for point in since] + ([loss] if math.isfinite(loss) else []))
+        earlier = points[max(last - _FIRST_STEPS, 0)].learning_rate
+        return Growth(since[0].step, since[0].loss, peak, earlier, max(point.learning_rate for point in since))
+
+    def is_from_data(self, growth: Growth) -> bool:
+        """Say whether a rise began with a batch that was an outlier whatever the weights."""
+        return self.data_fault is not None and self.data_fault >= growth.onset - _AFTERSHOCK
+
+    def points_to_rate(self, loss: float = math.nan) -> bool:
+        """Say whether the figures alone suggest a learning rate that is too high."""
+        growth = self.growth(loss)
+        if growth is None or self.is_from_data(growth):
+            return False
+        return growth.peak_loss > self.high or growth.rate > _RATE_JUMP * growth.earlier_rate > 0

@@ -1,0 +1,148 @@
+"""Questions that a few replays answer: is it the loss scale, the weights, the optimizer, or a NaN behind an error?"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanguard._compat.torch import without_dispatch_modes
+from lightning_nanguard.base.model import parameters_of, with_inner_optimizers
+from lightning_nanguard.base.step import Backward, BadOutput, Extent, Step
+from lightning_nanguard.base.tensors import nonfinite_kind
+from lightning_nanguard.checks.failure import Poison
+from lightning_nanguard.diagnosis.findings import Diagnosis, UpdateFinding
+from lightning_nanguard.rerun.replay import Attempt, Reach, Request, Status
+from lightning_nanguard.rerun.replayer import Replayer
+from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.rerun.tracing.healer import STAND_INS, Cure
+
+MAX_SUSPECTS = 6
+OUTPUT_GROWTH = 1000
+
+
+def with_weights_of(step: int, scene: Scene) -> AbstractContextManager[None]:
+    """Lend a replay the weights of the snapshot of this step."""
+    return next(snapshot for snapshot in scene.snapshots if snapshot.step == step).lent()
+
+
+def fault_at_scale_one(replayer: Replayer) -> int | None:
+    """Return the first micro-batch that is bad without the loss scale. There is none if a GradScaler is calibrating."""
+    for index, micro in enumerate(replayer.scene.window):
+        answer, live = replayer.run(Request(index=index)), micro.live_trace
+        is_beyond_scale = live is not None and live.origin.root.dtype not in (None, torch.float16)
+        if answer.failed or any(replayer.ask_each("read a trace", partial(bool, is_beyond_scale))):
+            return index
+        if answer.own.error is not None:
+            replayer.on_error("tell an overflow of the loss scale from a fault", answer.own.error)
+    return None
+
+
+def are_weights_at_fault(replayer: Replayer) -> bool | None:
+    """Say whether a good batch fails now, or the bad one passes with a snapshot. ``None`` if replays can't tell."""
+    scene = replayer.scene
+    earlier = [Request(change=partial(with_weights_of, snapshot.step)) for snapshot in reversed(scene.snapshots)]
+    if scene.suspect.extent is not Extent.WHOLE_STEP and (now := replayer.run(Request())).passed:
+        # The step fails outside the model's calls. The "loss" of their replay is the size of the outputs.
+        return bool(earlier) and abs(now.loss) > OUTPUT_GROWTH * max(abs(replayer.run(earlier[-1]).loss), 1)
+    good_fails = scene.good is not None and replayer.run(Request(on_good_batch=True)).failed
+    if good_fails:
+        return True
+    is_unsure = good_fails is None
+    for request in earlier:
+        answer = replayer.run(request)
+        if answer.passed:
+            return True
+        is_unsure |= answer.failed is None
+    return None if is_unsure else False
+
+
+def blame_error(replayer: Replayer, failed: Attempt) -> Attempt | None:
+    """Return a replay that raised with its cause filled in, or ``None`` if no non-finite value is the cause.
+
+    One is, whatever the error's type or message, if the step gets past that point once such values are replaced.
+    """
+
+    def goes_away(cure: Cure) -> bool:
+        healed = replayer.run(Request(trace=True, with_earlier_batches=True, runs_to_end=True, cure=cure)).own
+        # An earlier error of another kind may only mean that the stand-ins don't suit.
+        return healed.error is None or (healed.error_site != failed.error_site and healed.ops > failed.ops)
+
+    if not failed.suspects:
+        return None
+    cure = next((cure for bounds in STAND_INS if goes_away(cure := Cure(None, *bounds))), None)
+    if cure is None:
+        return None
+    origin = failed.suspects[0]
+    if len(failed.suspects) > 1:
+        alone = (o for o in failed.suspects[:MAX_SUSPECTS] if goes_away(cure._replace(keys={o.root.key})))
+        origin = next(alone, origin)
+    reach = Reach("error", type(failed.error).__name__)
+    return replace(failed, status=Status.FAILED, check="loss", origin=origin, reach=reach)
+
+
+def reproduce_error(replayer: Replayer, error: Exception) -> Attempt | None:
+    """Return a replay that blames the value behind a live step's error, or ``None`` if there is no such value."""
+    failed = replayer.run(Request(trace=True, with_earlier_batches=True, runs_to_end=True)).own
+    return blame_error(replayer, failed) if type(failed.error) is type(error) else None
+
+
+def diagnose_update(replayer: Replayer, optimizer: Optimizer, poison: Poison) -> Diagnosis | None:
+    """Make an update again under the tracer, and return the op that made the poison, if it does so again.
+
+    The replayer's scene is that update's, and its one snapshot is from just before it.
+    """
+    scene, last = replayer.scene, replayer.scene.window[-1]
+    step = _StepAndUpdate(last.step or scene.step, optimizer, scene.model.parameters.get(poison.owner or ""))
+    replayer.scene = replace(scene, window=[*scene.window[:-1], replace(last, step=step)], index=len(scene.window) - 1)
+    answer = replayer.run(Request(trace=True, with_earlier_batches=True, change=_as_before_the_update))
+    replayer.scene = scene
+    for rank, result in enumerate(answer.by_rank):
+        if result.origin and result.origin.root.site and result.reach and result.reach.what == "output":
+            return Diagnosis(UpdateFinding(result.origin, poison), rank, reproduced=True)
+    return None
+
+
+def _as_before_the_update(scene: Scene) -> AbstractContextManager[None]:
+    return scene.snapshots[0].lent_with_optimizers()
+
+
+class _StepAndUpdate:
+    """A step, followed by its optimizer's update. It hands over the parameter or state that goes bad."""
+
+    def __init__(self, step: Step, optimizer: Optimizer, parameter: Tensor | None) -> None:
+        self.step, self.optimizer, self.parameter = step, optimizer, parameter
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self.step.function
+
+    def settings(self) -> dict[str, Any]:
+        return self.step.settings()
+
+    def __call__(self, batch: Any, batch_idx: int, backward: Backward, is_last: bool) -> None:
+        losses: list[Tensor] = []
+
+        def noting(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            losses.append(loss.detach())
+            backward(loss, *args, **kwargs)
+
+        self.step(batch, batch_idx, noting, is_last)
+        with without_dispatch_modes():
+            if any(p.grad is not None and nonfinite_kind(p.grad) for p in parameters_of(self.optimizer)):
+                return
+        # Through the class, since schedulers and the guard itself wrap the instance's step.
+        make_update: Any = type(self.optimizer).step
+        takes_closure = "closure" in inspect.signature(make_update).parameters
+        make_update(self.optimizer, **({"closure": lambda: losses[-1]} if takes_closure else {}))
+        states = [optimizer.state.get(self.parameter) or {} for optimizer in with_inner_optimizers(self.optimizer)]  # type: ignore[arg-type]
+        with without_dispatch_modes():
+            tensors = [self.parameter, *(value for state in states for value in state.values())]
+            bad = next((t for t in tensors if isinstance(t, Tensor) and nonfinite_kind(t)), None)
+        if bad is not None:
+            backward(BadOutput("", bad))

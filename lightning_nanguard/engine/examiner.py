@@ -1,0 +1,170 @@
+"""Finding out what is wrong with a step or with the state, and opening a case for it."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from lightning_nanguard.base.model import is_third_party, parameters_of
+from lightning_nanguard.base.step import Position
+from lightning_nanguard.case import Case
+from lightning_nanguard.checks.failure import Failure, Poison, Sign
+from lightning_nanguard.checks.poison import find_poison
+from lightning_nanguard.checks.reading import Reading
+from lightning_nanguard.checks.spikes import SpikeDetector
+from lightning_nanguard.diagnosis.experiments import diagnose_update, fault_at_scale_one, reproduce_error
+from lightning_nanguard.diagnosis.findings import Diagnosis, InputFinding, Unknown, diagnose_poison
+from lightning_nanguard.diagnosis.investigator import Investigator
+from lightning_nanguard.engine.rollbacks import Rollbacks
+from lightning_nanguard.engine.update import StepError, Update
+from lightning_nanguard.incident import NonFiniteError
+from lightning_nanguard.repairs.repair import Repairs
+from lightning_nanguard.rerun.replayer import Replayer
+from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.run import Run
+
+_NEVER_FROM_NAN = (NonFiniteError, MemoryError, torch.cuda.OutOfMemoryError, StopIteration)
+
+
+class Examiner:
+    """Diagnoses, and changes nothing of the run. Every rank makes the same calls."""
+
+    def __init__(self, run: Run, rollbacks: Rollbacks, repairs: Repairs) -> None:
+        self.run, self.host, self.rollbacks, self.repairs = run, run.host, rollbacks, repairs
+        self.investigator = Investigator(
+            run.why_no_replay, run.ledger.book, "all" if repairs.run_steps_again else "some"
+        )
+        self.find_poison = partial(find_poison, run.host, run.recorder.state_check)
+        self.may_replay = run.why_no_replay is None
+        self._poison_is_known = False
+        """Whether ``action="warn"`` has reported the poison that the state holds."""
+
+    def replayer(self, update: Update, index: int) -> Replayer:
+        """Return a replayer for one of an update's batches."""
+        host, recorder = self.host, self.run.recorder
+        host.model.refresh()
+        recorder.notice_edits(update.window[-1])
+        recorder.buffers.notice_changes()
+        raised = update.error if update.error is not None and update.error.micro_batch == index else None
+        scene = Scene(
+            model=host.model,
+            step=update.window[index].step or host.step_for_replay(),
+            window=update.window,
+            index=index,
+            parameters=host.parameters_in_step(update.optimizer) or list(host.model.parameters.values()),
+            backward=host.backward_in_replay,
+            rewind=update.savepoint.rewind_for_replay,
+            snapshots=self.run.snapshots.kept,
+            raised=raised and type(raised.error),
+            usual_inputs=recorder.check.usual_inputs,
+            good=recorder.good_batch(update.window),
+            has_trained=recorder.usual_infinities is not None,
+            usual_infinities=recorder.usual_infinities or (),
+        )
+        return Replayer(scene, host.ranks, self.run.reporter.failed)
+
+    def unless_calibration(self, update: Update, failure: Failure, scale: float) -> Failure | None:
+        """Return ``None`` if the step overflowed only because of the loss scale."""
+        index = fault_at_scale_one(self.replayer(update, failure.index)) if self.may_replay else None
+        return replace(failure, index=index) if index is not None else failure if scale <= 1 else None
+
+    def find_jump(self, update: Update, reading: Reading) -> Failure | None:
+        """Return the failure of a finite step whose loss shows a divergence or a spike, where those are asked for."""
+
+        def worst_batch() -> int:
+            own = max(zip(reading.losses, update.window.loss_owners(), strict=True))
+            return max(self.host.ranks.gather(own))[1]
+
+        options, sign = self.run.options, None
+        for repair in self.repairs.enabled:
+            sign = sign or repair.detect(update.number, reading, lambda: self.replayer(update, worst_batch()))
+        if sign is None and options.spikes:
+            # One rollback gets its chance before a shift is taken as the new normal.
+            tolerance = min(options.patience, options.max_consecutive_skips - 1)
+            detector = self.run.ledger.spikes.setdefault(update.number, SpikeDetector())
+            spike = detector.judge({"the loss": reading.loss, "the gradient norm": reading.grad_norm}, tolerance)
+            sign = spike and Sign("spike", spike=spike)
+        return None if sign is None else Failure(sign=sign, index=worst_batch())
+
+    def nan_behind(self, update: Update, error: BaseException) -> StepError | None:
+        """Return the running batch's error with its cause, if that is a NaN or Inf."""
+        if not isinstance(error, Exception) or isinstance(error, _NEVER_FROM_NAN):
+            return None
+        index, replay = len(update.window) - 1, None
+        if self.host.can_survive_errors and self.may_replay:
+            with self.run.reporter.shielded("look for the cause of this error"):
+                replay = reproduce_error(self.replayer(update, index), error)
+        return None if replay is None else StepError(index, error, replay)
+
+    def open_step(self, update: Update, failure: Failure) -> Case | None:
+        """Return the case of a bad step, without replaying it yet. There is none for poison that is known."""
+        poison = self.find_poison(ignore=failure.buffers) if failure.sign.spike is None else None
+        if poison is not None and self._poison_is_known:
+            if poison.check == "parameter" or failure.check in ("buffer", "optimizer"):
+                return None
+            poison = None
+        raised = update.error if update.error is not None and update.error.micro_batch == failure.index else None
+        return Case(
+            position=update.window[failure.index].position,
+            step=self.host.global_step,
+            optimizer=update.optimizer,
+            number=update.number,
+            reading=update.reading,
+            failure=failure,
+            poison=poison,
+            error=raised and raised.error,
+        )
+
+    def diagnose_step(self, case: Case, update: Update, failure: Failure) -> None:
+        replayer = self.replayer(update, failure.index)
+        if case.poison is not None:
+            self._diagnose_poisoned_step(case, case.poison, failure, replayer)
+        elif failure.sign.spike is None:
+            reproduced = update.error.replay if case.error is not None and update.error is not None else None
+            case.replayer = replayer
+            case.diagnosis = self.investigator.diagnose(replayer, failure, reproduced, self.is_diverging())
+
+    def open_state(self, ignore: list[str], upcoming: Position | None) -> Case | None:
+        """Return the case of poison that is new. ``upcoming`` is the next batch, or ``None`` if none will come."""
+        poison = self.find_poison(ignore=ignore, rates=upcoming is not None)
+        if poison is None or self._poison_is_known:
+            self._poison_is_known = poison is not None
+            return None
+        position = (self.rollbacks.last_update if poison.owner is not None else None) or upcoming or self.host.position
+        return Case(
+            position=position, step=self.host.global_step, poison=poison, diagnosis=self._diagnose_poison(poison)
+        )
+
+    def is_diverging(self) -> bool:
+        return any(history.points_to_rate() for history in self.run.ledger.histories.values())
+
+    def _diagnose_poisoned_step(self, case: Case, poison: Poison, failure: Failure, replayer: Replayer) -> None:
+        """The weights that the step began with are gone, so there is nothing to replay."""
+        early_moves = self.host.early_moves
+        case.diagnosis = self._diagnose_poison(poison, has_moved=early_moves is not None)
+        if failure.inputs and (case.diagnosis.finding is None or failure.was_applied) and not self._poison_is_known:
+            case.diagnosis = self.investigator.name_input(replayer, failure.inputs[0])
+        elif failure.was_applied:
+            case.diagnosis = Diagnosis(unknown=Unknown.ALREADY_APPLIED)
+        if early_moves is not None and self.run.options.drops_steps:
+            early_moves.restore()  # the poison may have come from this very step, and a skip then cures it
+            case.is_cured_by_skip = self.find_poison(ignore=failure.buffers) is None
+        is_input = isinstance(case.diagnosis.finding, InputFinding)
+        if poison.owner is not None and not (case.is_cured_by_skip or failure.was_applied or is_input):
+            case.position = self.rollbacks.last_update or case.position
+
+    def _diagnose_poison(self, poison: Poison, has_moved: bool = False) -> Diagnosis:
+        rollbacks, model, optimizers = self.rollbacks, self.host.model, self.host.optimizers
+        has_updated = has_moved or rollbacks.last_update is not None
+        self._poison_is_known = not self.run.options.drops_steps
+        if self._poison_is_known and self.run.ledger.incidents and has_updated and poison.owner is not None:
+            return Diagnosis(unknown=Unknown.LET_THROUGH)
+        parameter = model.parameters.get(poison.owner or "")
+        suspects = [o for o in optimizers if is_third_party(o) and any(p is parameter for p in parameters_of(o))]
+        for optimizer, replayer in rollbacks.recorded:
+            if optimizer in suspects and (diagnosis := diagnose_update(replayer, optimizer, poison)):
+                rollbacks.suspect_optimizer(False)
+                return diagnosis
+        if suspects and has_updated and not rollbacks.recorded and self.may_replay:
+            rollbacks.suspect_optimizer(True)
+        return diagnose_poison(poison, model, optimizers, has_updated)

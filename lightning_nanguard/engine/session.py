@@ -1,0 +1,104 @@
+"""Wiring up the guard for one run, and taking it down again."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from torch.optim import Optimizer
+
+from lightning_nanguard.base.host import Host
+from lightning_nanguard.checks.device_asserts import BCE_ADVICE, asserting_losses
+from lightning_nanguard.checks.recorder import Recorder
+from lightning_nanguard.diagnosis.findings import Unknown
+from lightning_nanguard.engine.engine import Engine
+from lightning_nanguard.engine.gate import Gate
+from lightning_nanguard.incident import Incident
+from lightning_nanguard.ledger import Ledger
+from lightning_nanguard.options import Options, require_same
+from lightning_nanguard.reporting.files import Folder
+from lightning_nanguard.reporting.loggers import Sink
+from lightning_nanguard.reporting.reporter import Reporter
+from lightning_nanguard.run import Run
+from lightning_nanguard.state.snapshots import Snapshots
+
+
+class Guard:
+    """What the guards of all hosts offer their users."""
+
+    _ledger: Ledger
+
+    @property
+    def incidents(self) -> Sequence[Incident]:
+        """The incident of each bad step, oldest first. Beyond 256, old repeats make room."""
+        return list(self._ledger.incidents)
+
+    def on_incident(self, incident: Incident) -> None:
+        """Override or replace this to act on each incident. It is called on every rank, after the recovery."""
+
+
+class Session:
+    """One guarded run, from its first batch to ``close``. Every rank must make one together."""
+
+    def __init__(
+        self,
+        options: Options,
+        ledger: Ledger,
+        host: Host,
+        default_folder: str,
+        sinks: Iterable[Sink],
+        on_incident: Callable[[Incident], None],
+        engine_type: type[Engine] = Engine,
+    ) -> None:
+        ranks, model = host.ranks, host.model
+        require_same(ranks.gather(options))
+        ledger.book.reset(ledger.incidents)
+        folder = Folder(options.dirpath or ranks.gather(default_folder)[0])
+        reporter = Reporter(ledger, folder, list(sinks), lambda: host.log_step, ranks.rank, bool(options.repairs))
+        recorder = Recorder(host, bool(options.diagnose), reporter.batch_limit, reporter.buffer_not_undone)
+        is_sharded = options.diagnose == "auto" and ranks.any(model.is_sharded)
+        why_no_replay = Unknown.SHARDED if is_sharded else None if options.diagnose else Unknown.NOT_ASKED
+        snapshots = Snapshots(host, options, reporter.snapshot_trouble)
+        self.run = Run(options, host, ledger, reporter, recorder, snapshots, why_no_replay)
+        self.reporter, self.engine = reporter, engine_type(self.run, on_incident)
+        self.gate = Gate(self.run, self.engine)
+        self.patches = ExitStack()
+        """All that the adapter has changed of the host."""
+        for name in asserting_losses(model)[:1] if model.device.type not in ("cpu", "mps") else ():
+            reporter.announce(
+                "bce", f"can't save the run if NaN reaches the nn.BCELoss `{name}` on a GPU. {BCE_ADVICE}"
+            )
+
+    def close(self, has_returned: bool) -> None:
+        """Undo every patch, free the snapshots and print the summary. ``has_returned`` means that there is no error."""
+        self.patches.close()
+        self.run.ledger.rate_factor.lift()
+        self.engine.close()
+        self.reporter.summary(has_returned)
+
+
+_watches: dict[Callable[[], None], Sequence[Optimizer]] = {}
+guards_made = 0
+"""In this process, of any kind."""
+
+
+@contextmanager
+def standing_in(optimizers: Sequence[Optimizer], give_way: Callable[[], None]) -> Iterator[None]:
+    """Watch these optimizers during a block. ``give_way`` is called if another guard takes them over."""
+    claim(optimizers)  # from an earlier watch, as when a notebook's cell runs again
+    _watches[give_way] = optimizers
+    try:
+        yield
+    finally:
+        del _watches[give_way]
+
+
+def claim(optimizers: Sequence[Optimizer]) -> None:
+    """Take these optimizers over from any watch, since each can have only one guard."""
+    global guards_made
+    guards_made += 1
+    for give_way, watched in list(_watches.items()):
+        if not _parameter_ids(watched).isdisjoint(_parameter_ids(optimizers)):
+            give_way()
+
+
+def _parameter_ids(optimizers: Sequence[Optimizer]) -> set[int]:
+    return {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}

@@ -1,0 +1,78 @@
+"""The engines for steps that don't come one to a window: manual optimization, and a loop that is only watched."""
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanguard.checks.reading import Reading
+from lightning_nanguard.checks.step_check import gradients_of
+from lightning_nanguard.checks.window import MicroBatch
+from lightning_nanguard.engine.engine import Engine
+from lightning_nanguard.engine.update import Progress, Update
+
+MAX_WINDOW = 1024
+
+
+class ManualEngine(Engine):
+    """For batches that make any number of optimizer steps, at moments that nobody can foresee."""
+
+    def _continue_batch(self, ended: Update, batch: MicroBatch) -> None:
+        """Open the next update inside the batch, whose remaining code may step again."""
+        update = self._open_in_batch(ended)
+        rolled_back = ended.case is not None and ended.case.restored_step is not None
+        update.is_obsolete = rolled_back or (ended.is_obsolete and bool(ended.earlier_in_batch))
+        batch.losses = []
+        update.window.append(batch)
+
+    def _is_stranded(self, update: Update) -> bool:
+        if len(update.window) >= MAX_WINDOW:
+            self._reporter.no_optimizer_step(MAX_WINDOW)
+            return True
+        return super()._is_stranded(update) or update.error is not None or not update.has_loss
+
+
+class WatchEngine(Engine):
+    """For batches that are known only after their backward pass. It takes the place of ``begin_batch``."""
+
+    @property
+    def must_drop(self) -> bool:
+        """Whether the open window is bad on this rank, and is not to be let through."""
+        reading = None if self._update is None else self._update.reading
+        return reading is not None and reading.is_bad and self._options.drops_steps
+
+    def begin_forward(self) -> None:
+        update = self._update = self._update or self._new_update()
+        if update.progress is Progress.ALLOWED:
+            update.evaluate_again()
+        elif not update.window:
+            update.savepoint.save_model()
+        elif update.reading is not None:
+            self._recorder.check.record_reading(update.window[-1], update.reading)
+
+    def record_backward(self, micro: MicroBatch, loss: Tensor | None, optimizer: Optimizer) -> Reading:
+        """Record a batch and measure the gradients at once, before the loop's own clipping changes them."""
+        update = self._update = self._update or self._new_update()
+        self._recorder.append(update.window, micro)
+        if loss is not None:
+            self._recorder.add_loss(update.window, loss)
+        earlier, reading = update.reading, self._recorder.check.measure(update.window, optimizer)
+        if earlier is not None and earlier.has_bad_gradients:
+            reading.keep_gradients_of(earlier)
+        self._batch, update.reading, update.is_read_early = micro, reading, True
+        return reading
+
+    def hide_bad_gradients(self, reading: Reading) -> None:
+        """Keep bad gradients from the loop's own code, unless it has a scaler, which must see them."""
+        if reading.has_bad_gradients and self._options.drops_steps and self._host.scaler is None:
+            with torch.no_grad():
+                for gradient in gradients_of(reading.parameters)[1]:
+                    gradient.zero_()
+
+    def forget_window(self) -> None:
+        """Forget the batches so far, whose gradients the loop has thrown away."""
+        if self._update is not None:
+            self._update = Update(self._update.savepoint)
+        self._batch = None
+
+    def _continue_batch(self, ended: Update, batch: MicroBatch) -> None:
+        """Do nothing: the loop's batch ends with its step."""

@@ -1,0 +1,1 @@
+"""What saves a step or a run that a skip can't, one file for each."""

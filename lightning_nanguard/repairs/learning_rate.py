@@ -1,0 +1,128 @@
+"""Returning to before a divergence, and going on at a lower learning rate."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from lightning_nanguard.base.text import count
+from lightning_nanguard.case import Case, Remedy
+from lightning_nanguard.checks.failure import Sign, Spike
+from lightning_nanguard.checks.history import Growth
+from lightning_nanguard.checks.reading import Reading
+from lightning_nanguard.diagnosis.experiments import with_weights_of
+from lightning_nanguard.diagnosis.findings import InputFinding, RowBasis
+from lightning_nanguard.repairs.repair import Repair
+from lightning_nanguard.rerun.replay import Request
+from lightning_nanguard.rerun.replayer import Replayer
+
+MAX_CUTS = 6
+CUT = 8
+"""A diverged run goes on at no more than the rate of that moment divided by this."""
+_SUDDEN = 5  # how many times its loss with earlier weights a batch must have now
+
+
+class LearningRateRepair(Repair):
+    """``repair="learning_rate"``."""
+
+    _detected: Remedy | None = None
+    """The cut that the running step's finite loss calls for."""
+
+    def why_not(self) -> str | None:
+        return None if self.run.host.can_roll_back else "this strategy can't roll back"
+
+    def detect(self, number: int, reading: Reading, replayer: Callable[[], Replayer]) -> Sign | None:
+        history = self.run.ledger.histories[number]
+        # Where two optimizers compete, one's loss rises whenever the other wins.
+        if reading.loss <= history.high or len(self.run.host.optimizers) > 1:
+            return None
+        self._detected = self._find_cut(number, reading.loss, replayer())
+        growth = history.growth(reading.loss) if self._detected else None
+        return growth and Sign("divergence", spike=Spike("the loss", reading.loss, growth.usual_loss))
+
+    def propose(self, case: Case, earlier: Remedy | None) -> Remedy | None:
+        detected, self._detected = self._detected, None
+        is_data = case.has_bad_data or case.diagnosis.rows.basis is RowBasis.KNOWN_BAD
+        is_other_poison = case.poison is not None and (bool(case.poison.untrained) or case.poison.owner is None)
+        if detected or is_data or is_other_poison or case.is_spike:
+            return detected
+        return self._find_cut(case.number, math.nan, case.replayer)
+
+    def offer(self, case: Case, may_replay: bool) -> str | None:
+        history, cause = self.run.ledger.histories[case.number], case.diagnosis.cause
+        growth = history.growth(math.nan if case.reading is None else case.reading.loss)
+        is_data = isinstance(case.diagnosis.finding, InputFinding) or (cause is not None and cause.kind == "data")
+        # A first update that is far too large leaves no trend, only large values on any rows.
+        has_blown_up = (
+            cause is not None and cause.symptom == "large" and case.diagnosis.rows.basis is RowBasis.EVERY_ROW
+        )
+        if growth is None or is_data or not (history.points_to_rate() or (may_replay and has_blown_up)):
+            return None
+        benefit = f"roll back and lower the learning rate, which may be too high: {_in_words(growth)}"
+        return self.worded_offer(benefit, is_tested=False)
+
+    def _find_cut(self, number: int, loss: float, replayer: Replayer | None) -> Remedy | None:
+        """Return the cut for a step with this loss, if the rate has made the run diverge. Poison has no replayer."""
+        run = self.run
+        history, snapshots = run.ledger.histories[number], run.snapshots.steps
+        growth = history.growth(loss)
+        if run.ledger.cuts >= MAX_CUTS or not snapshots:
+            return None
+        if growth is None or history.is_from_data(growth) or not growth.rate > 0:
+            return None
+        earlier = [step for step in snapshots if step <= growth.onset] or snapshots[:1]
+        if replayer is None or run.why_no_replay or run.host.why_no_second_run:
+            has_grown_for_a_while = run.host.global_step - growth.onset > 2
+            is_shown = history.points_to_rate(loss) and (has_grown_for_a_while or replayer is None)
+            return self._cut(number, growth, earlier[-1]) if is_shown else None
+        found = replayer.leads(
+            "test the learning rate", partial(_sound_snapshot, replayer, earlier, history.high, loss)
+        )
+        if found is None and math.isfinite(loss):  # a step that fails makes no update, so it explains no later rise
+            history.data_fault = run.host.global_step
+        return None if found is None else self._cut(number, growth, found)
+
+    def _cut(self, number: int, growth: Growth, restore: int) -> Remedy:
+        ledger, factor = self.run.ledger, self.run.options.rollback_lr_factor
+        rate = growth.rate * (1 / CUT if factor == 1 else factor)
+
+        def keep() -> None:
+            ledger.cuts += 1
+            if factor == 1:  # any other is applied with every rollback
+                ledger.rate_factor.caps[max(number, 0)] = rate
+
+        words = (
+            f"The run diverged: {_in_words(growth)}. "
+            f"Returned to step {restore} and lost {count(self.run.host.global_step - restore, 'step')}. "
+            f"The learning rate is at most {rate:.3g} from here on (cut {ledger.cuts + 1} of at most {MAX_CUTS})."
+        )
+        return Remedy(words=words, restore=restore, is_news=True, keep=keep)
+
+
+def _sound_snapshot(replayer: Replayer, snapshots: list[int], high: float, loss: float) -> int | None:
+    """Return the newest snapshot with whose weights the batch is as usual. There is none if the batch is the cause."""
+    if not math.isfinite(loss):  # the step failed, so see whether a good batch has blown up too
+        now = None if replayer.scene.good is None else _window_loss(replayer, Request(on_good_batch=True))
+        if now is None or now <= high:
+            return None
+        loss = math.inf
+    for step in reversed(snapshots):
+        then = _window_loss(replayer, Request(change=partial(with_weights_of, step)))
+        if then is not None and then <= high and loss > _SUDDEN * then:
+            return step
+    return None
+
+
+def _window_loss(replayer: Replayer, request: Request) -> float | None:
+    """Return a replay's loss, scaled to a window: infinite if it fails, ``None`` if there is no telling."""
+    answer = replayer.run(request)
+    return answer.loss * len(replayer.scene.window) if answer.passed else math.inf if answer.failed else None
+
+
+def _in_words(growth: Growth) -> str:
+    rate = f"{growth.rate:.3g}"
+    if growth.rate > 2 * growth.earlier_rate:
+        rate = f"{growth.earlier_rate:.3g} that rose to {rate}"
+    rise = f"grew from {growth.usual_loss:.3g} to {growth.peak_loss:.3g}"
+    if growth.peak_loss <= growth.usual_loss:
+        rise = f"was {growth.usual_loss:.3g} and became non-finite"
+    return f"the loss {rise} after step {growth.onset}, at a learning rate of {rate}"

@@ -1,0 +1,142 @@
+"""Running the modules that overflow in float32, from the bad step on."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.precision import HALF, in_float32
+from lightning_nanguard.base.text import Line, some_of
+from lightning_nanguard.case import Case, Remedy
+from lightning_nanguard.diagnosis.findings import InputFinding
+from lightning_nanguard.diagnosis.insights import passes_in_float32
+from lightning_nanguard.repairs.repair import Repair
+from lightning_nanguard.rerun.replay import Attempt, Request
+from lightning_nanguard.rerun.replayer import Replayer
+from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.run import Run
+
+MAX_ROUNDS = 64
+Modules = dict[str, bool]
+"""By a module's name, whether its output stays in float32. Under autocast it always can."""
+
+
+@dataclass(kw_only=True)
+class _Widened(Remedy):
+    modules: Modules
+
+
+class PrecisionRepair(Repair):
+    """``repair="precision"``."""
+
+    runs_step_again = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._patches = ExitStack()
+
+    def apply(self) -> None:
+        self.lift()
+        self._patches.enter_context(in_float32(self.run.host.model, self.run.ledger.float32_modules))
+
+    def lift(self) -> None:
+        self._patches.close()
+
+    def propose(self, case: Case, earlier: Remedy | None) -> Remedy | None:
+        diagnosis, replayer, ledger = case.diagnosis, case.replayer, self.run.ledger
+        may_be_precision = (
+            diagnosis.uses_half and diagnosis.reproduced and not isinstance(diagnosis.finding, InputFinding)
+        )
+        if replayer is None or not may_be_precision or not self.is_worth_trying(case):
+            return None
+        search = partial(_find_modules, replayer, is_curable="float32" in diagnosis.cures)
+        found = replayer.leads("find the modules that overflow", search)
+        if not found:
+            return None
+        ledger.book.counts["repair", (self.name, case.key)] = 0
+        withdraw = partial(self._choose, ledger.float32_modules) if earlier is None else earlier.withdraw
+        self._choose(ledger.float32_modules | found)
+        modules = earlier.modules | found if isinstance(earlier, _Widened) else found
+        names = some_of([name or "the root module" for name in modules], 8)
+        return _Widened(
+            words=f"with {names} in float32, as every step does from now on",
+            window=list(replayer.scene.window),
+            notes=list(_lasting_fix(modules, replayer.scene.model)),
+            is_news=True,
+            withdraw=withdraw,
+            modules=modules,
+        )
+
+    def offer(self, case: Case, may_replay: bool) -> str | None:
+        benefit = "run only the modules that overflow in float32, in which this step is finite"
+        return self.worded_offer(benefit, is_tested=True) if may_replay and "float32" in case.diagnosis.cures else None
+
+    def _choose(self, modules: Modules) -> None:
+        self.run.ledger.float32_modules = modules
+        self.apply()
+
+
+def _with_modules(chosen: Modules, scene: Scene) -> AbstractContextManager[set[str]]:
+    return in_float32(scene.model, chosen, checks=True)
+
+
+def _find_modules(replayer: Replayer, is_curable: bool) -> Modules | None:
+    """Return the fewest further modules that make the step finite in float32."""
+    if not is_curable and not passes_in_float32(replayer):
+        return None
+    stays_wide = not _has_half_weights(replayer.scene.model)
+    chosen: Modules = {}
+    for _ in range(MAX_ROUNDS):
+        answer = replayer.run(Request(trace=True, change=partial(_with_modules, chosen)))
+        if answer.passed:
+            return _fewest(replayer, chosen)
+        before = dict(chosen)
+        # What comes after a module whose output overflows must take float32 too.
+        chosen |= {name: True for result in answer.by_rank for name in result.observed or ()}
+        guilty = {name for result in answer.by_rank if (name := _guilty_module(result)) is not None}
+        for name in sorted(guilty) if chosen == before else ():
+            inside = [other for other in chosen if _contains(other, name)]
+            name = min(inside, key=len).rpartition(".")[0] if inside else name
+            chosen = {other: wide for other, wide in chosen.items() if not (name and _contains(name, other))}
+            chosen[name] = stays_wide or not name
+        if chosen == before:
+            break
+    return None
+
+
+def _has_half_weights(model: ModelIndex) -> bool:
+    return any(parameter.dtype in HALF for parameter in model.parameters.values())
+
+
+def _guilty_module(result: Attempt) -> str | None:
+    """Return the module that made a replay's non-finite value, or that refused float32 operands."""
+    origin = result.origin or next(iter(result.suspects), None)
+    if origin is None:
+        return result.error_module
+    return None if origin.root.site is None else origin.root.site.module
+
+
+def _contains(outer: str, inner: str) -> bool:
+    return not outer or f"{inner}.".startswith(f"{outer}.")
+
+
+def _fewest(replayer: Replayer, chosen: Modules) -> Modules:
+    """Leave out each module that later choices have made needless."""
+    for name in list(chosen)[:-1]:
+        others = {other: wide for other, wide in chosen.items() if other != name}
+        if replayer.run(Request(change=partial(_with_modules, others))).passed:
+            chosen = others
+    return chosen
+
+
+def _lasting_fix(modules: Modules, model: ModelIndex) -> Iterator[Line]:
+    name, stays_wide = next(iter(modules.items()))
+    module = f"model.get_submodule({name!r})" if name else "model"
+    yield "Repair", "The model is as it was once the run ends. To make the fix last, call each such module so:"
+    if _has_half_weights(model):
+        yield "", f"module = {module}.float()"
+        yield "", "output = module(x.float())" + ("" if stays_wide else ".to(x.dtype)")
+    else:
+        yield "", f"with torch.autocast({model.device.type!r}, enabled=False):"
+        yield "", f"    output = {module}(x.float())"

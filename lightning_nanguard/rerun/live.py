@@ -1,0 +1,109 @@
+"""Tracing steps while they run, for a loop whose code can't be run again."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard._compat.patching import do_nothing
+from lightning_nanguard._compat.torch import force_eager, outermost_mode
+from lightning_nanguard.base.tensors import nonfinite_kind
+from lightning_nanguard.rerun.mode import ReplayMode
+from lightning_nanguard.rerun.ops import OpCall
+from lightning_nanguard.rerun.replay import Attempt, Reach
+from lightning_nanguard.rerun.tracing.sites import SiteFinder
+from lightning_nanguard.rerun.tracing.tracer import Tracer
+
+
+class _LiveMode(ReplayMode):
+    """Runs each op just as it is. An error of an observer never reaches the step."""
+
+    error: Exception | None = None
+    results: list[Any]
+    """Holds the running op's result while the observers look at it."""
+
+    def launch(self, call: OpCall) -> Any:
+        self.results.append(call.launch())
+        return self.results[0]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results: list[Any] = []
+        self.results = results
+        try:
+            if self.error is None:
+                return super().__torch_dispatch__(op, types, args, kwargs)
+        except Exception as error:
+            results = results or [op(*args, **(kwargs or {}))]  # an error of the op itself is raised again here
+            self.error = error
+        finally:
+            self.results = []
+        return results[0] if results else op(*args, **(kwargs or {}))
+
+
+class LiveTrace:
+    """Traces this thread's ops from ``start`` to ``stop``. ``on_error`` hears of a trace that had to give up."""
+
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self.on_error = on_error
+        self._mode: _LiveMode | None = None
+        self._tracer: Tracer | None = None
+        self._running: ExitStack | None = None
+        self._names: dict[int, str] = {}
+
+    def name_modules(self, names: Mapping[int, str]) -> None:
+        self._names.update(names)
+
+    def start(self) -> None:
+        """Begin a new trace, and forget the last."""
+        self.stop()
+        self._mode = _LiveMode(undo_writes=False)
+        self._tracer = Tracer(self._mode, SiteFinder(self._names, do_nothing, None))
+        self.resume()
+
+    def stop(self) -> None:
+        self.pause()
+        mode, self._mode, self._tracer = self._mode, None, None
+        if mode is not None and mode.error is not None:
+            self.on_error(mode.error)
+
+    def pause(self) -> bool:
+        """Stop looking for now. Return whether the trace was running."""
+        running, self._running = self._running, None
+        if running is not None:
+            running.close()
+        return running is not None
+
+    def resume(self) -> None:
+        if self._mode is not None and self._running is None:
+            self._running = ExitStack()
+            self._running.enter_context(force_eager())
+            self._running.enter_context(outermost_mode(self._mode))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_running = self.pause()
+        try:
+            yield
+        finally:
+            if was_running:
+                self.resume()
+
+    def backward(self, run: Callable[[], None]) -> None:
+        """Run a backward pass on this thread while it is traced. An accelerator would use another."""
+        if self._running is None:
+            return run()
+        with torch.autograd.set_multithreading_enabled(False):
+            run()
+
+    def explain(self, loss: Tensor | None, gradients: Sequence[Tensor], total: int) -> Attempt | None:
+        """Return where a non-finite loss came from, or else these bad gradients. The trace must be paused."""
+        if self._mode is None or self._mode.error is not None:
+            return None
+        result = Attempt()
+        if loss is not None and nonfinite_kind(loss):
+            result.blame("loss", Reach("loss"), [loss], self._tracer)
+        elif bad := [gradient for gradient in gradients if nonfinite_kind(gradient)]:
+            result.blame("gradient", Reach("gradients", "", len(bad), total), bad, self._tracer)
+        return result if result.origin is not None else None

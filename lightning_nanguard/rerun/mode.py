@@ -1,0 +1,114 @@
+"""The dispatch mode under every replay. It takes back in-place writes, and shows each op to its observers."""
+
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard._compat import torch as compat
+from lightning_nanguard._compat.frames import is_plumbing, tensor_subclass_being_made
+from lightning_nanguard._compat.patching import do_nothing
+from lightning_nanguard.base.precision import HALF
+from lightning_nanguard.base.tensors import overwrite, real_values
+from lightning_nanguard.rerun.asserts import launch_safely
+from lightning_nanguard.rerun.ops import OpCall, inspect_op, tensors_of
+
+RunOp = Callable[[OpCall], Any]
+Observer = Callable[[OpCall, RunOp], Any]
+"""Gets each op and the function that runs it, and returns the op's result."""
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Return the memory behind a tensor, if it has any that can be named."""
+    try:
+        return real_values(tensor).untyped_storage()
+    except (RuntimeError, NotImplementedError):  # opaque layouts and functorch's wrappers have none
+        return None
+
+
+def _as_wanted_subclass(alias: Tensor) -> Tensor:
+    """``Subclass(tensor)`` takes an alias and gives it a class, which fails if a mode has given it another first."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    caller = next(f for f in frames if not is_plumbing(f.f_code) and f.f_globals is not globals())
+    kind = tensor_subclass_being_made(caller)
+    return alias if kind is None else alias.as_subclass(kind)
+
+
+class ReplayMode(compat.TorchDispatchMode):
+    """Runs a replay's ops past its observers, and notes what ``restore`` has to take back."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, undo_writes: bool, fill: float = 0.0, on_collective: Callable[[str], None] = do_nothing) -> None:
+        super().__init__()
+        self.undo_writes, self.on_collective = undo_writes, on_collective
+        self.fill = fill
+        """What uninitialised memory holds, since its real contents can't be had again."""
+        self.has_allocated = self.uses_half = False
+        self.made_by: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+        self.new_gradients: dict[int, Tensor] = {}
+        """By ``id``, the tensors that got their first gradient in this replay, such as a criterion's weights."""
+        self._overwritten: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+        self._generators: dict[Any, Tensor] = {}
+        self._run: RunOp = self.launch
+
+    def observe(self, observer: Observer) -> None:
+        """Add an observer. It sees each op before those that were added earlier, and its result after them."""
+        inner = self._run
+        self._run = lambda call: observer(call, inner)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(compat.is_distributed_wrapper, types)):
+            return NotImplemented  # it comes back as ops on local tensors
+        call = OpCall(op, info := inspect_op(op), args, kwargs or {})
+        # Walking the graph would find these too, but crashes the process on one that is thousands of nodes deep.
+        if (leaf := compat.accumulating_leaf()) is not None and self.undo_writes and leaf.grad is None:
+            self.new_gradients[id(leaf)] = leaf
+        if info.is_collective:
+            self.on_collective(info.name)
+        for generator in call.generators if info.is_random else ():
+            self._generators.setdefault(generator, generator.get_state())
+        written = call.written
+        if self.undo_writes and not info.is_view:
+            for tensor in written:
+                self.save(tensor)
+        result = self._run(call)
+        if info.name == "alias":
+            return _as_wanted_subclass(result)
+        if not info.is_view:
+            for tensor in tensors_of(result):
+                self.uses_half |= tensor.dtype in HALF
+                storage = storage_of(tensor)
+                if storage is not None and (not written or storage in self.made_by):
+                    self.made_by[storage] = info.name
+        return result
+
+    def launch(self, call: OpCall) -> Any:
+        result = launch_safely(call)
+        is_blank = "allocates" in call.info.facts and result.is_floating_point()
+        if is_blank and result.layout == torch.strided and result.numel():
+            self.has_allocated = True
+            result.fill_(self.fill)
+        return result
+
+    def save(self, tensor: Tensor) -> None:
+        """Keep the values of a tensor from before the replay, which is about to be written to."""
+        storage = storage_of(tensor)
+        if storage is not None and storage not in self.made_by and tensor.layout == torch.strided:
+            key = (id(storage), tensor.storage_offset(), tensor.shape, tensor.stride())
+            if key not in self._overwritten:
+                self._overwritten[key] = (tensor, tensor.detach().clone())
+
+    def restore(self) -> None:
+        """Take back the replay's writes, random draws and new gradients."""
+        for leaf in self.new_gradients.values():
+            leaf.grad = None
+        for tensor, before in reversed(self._overwritten.values()):
+            overwrite(tensor, before)
+        for generator, state in reversed(self._generators.items()):
+            generator.set_state(state)
+        self._overwritten.clear()
+        self._run = self.launch  # the observers hold tensors, and their cycle would wait for the garbage collector

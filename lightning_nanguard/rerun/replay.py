@@ -1,0 +1,352 @@
+"""One replay on one rank: how it differs from the recorded step, and how it went."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard._compat.frames import is_plumbing
+from lightning_nanguard._compat.patching import do_nothing
+from lightning_nanguard._compat.torch import local_shard, without_dispatch_modes
+from lightning_nanguard.base import batches
+from lightning_nanguard.base.batch_copies import copy_for_replay
+from lightning_nanguard.base.saved import signals_held
+from lightning_nanguard.base.step import Backward, BadOutput
+from lightning_nanguard.base.tensors import comparable, nonfinite_kind
+from lightning_nanguard.checks.failure import LargestGradient
+from lightning_nanguard.checks.norms import Norms, nonfinite_among, read, sketch
+from lightning_nanguard.checks.reading import Reading
+from lightning_nanguard.checks.window import MicroBatch, NotKept
+from lightning_nanguard.incident import Check
+from lightning_nanguard.rerun.float64 import Widener, widened, with_float64_weights
+from lightning_nanguard.rerun.mode import ReplayMode
+from lightning_nanguard.rerun.sandbox import activations_on_cpu, sandbox
+from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.rerun.tracing.healer import Cure, Healer
+from lightning_nanguard.rerun.tracing.lineage import Ancestor, Historian
+from lightning_nanguard.rerun.tracing.origins import Origin
+from lightning_nanguard.rerun.tracing.sites import SiteFinder, is_own_file
+from lightning_nanguard.rerun.tracing.tracer import Tracer
+from lightning_nanguard.state.buffers import SavedBuffers
+from lightning_nanguard.state.module_state import attribute_tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """How a replay differs from the recorded step. It is plain data, which one rank sends to the others."""
+
+    trace: bool = False
+    index: int | None = None
+    """The micro-batch to run, if not the suspect."""
+    on_good_batch: bool = False
+    batch: Any = None
+    """In place of the recorded one, on the asking rank alone."""
+    with_earlier_batches: bool = False
+    fill: float = 0.0
+    """What uninitialised memory holds."""
+    other_draws: bool = False
+    runs_to_end: bool = False
+    """Whether to run the backward pass whatever the loss is, as the live step does."""
+    cure: Cure | None = None
+    history_of: tuple[Any, ...] | None = None
+    """The key of the origin whose operands to follow back."""
+    in_float64: bool = False
+    sketches_gradients: bool = False
+    change: Callable[[Scene], AbstractContextManager[Any]] | None = None
+    """Changes the model or the code during the replay. It must be a module's function, or a ``partial`` of one."""
+    on_tick: Callable[[Tracer], None] | None = None
+
+
+class Status(IntEnum):
+    """How a replay went. Among the ranks the highest counts."""
+
+    PASSED = 0
+    BROKEN = 1
+    """It raised an error that the live step didn't, and so shows nothing."""
+    FAILED = 2
+
+
+class Reach(NamedTuple):
+    """What a non-finite value got to in the end."""
+
+    what: Literal["loss", "gradients", "buffer", "error", "output"]
+    name: str = ""
+    """Of the buffer, the output, or the error's type."""
+    bad: int = 0
+    total: int = 0
+
+
+@dataclass
+class Attempt:
+    """What one replay showed on one rank."""
+
+    status: Status = Status.PASSED
+
+    check: Check | None = None
+    """What failed. ``None`` if nothing did, or if the step raised and no NaN has been shown to be the cause."""
+    reach: Reach | None = None
+    origin: Origin | None = None
+    parameters: tuple[str, ...] = ()
+    largest: LargestGradient | None = None
+    masks: list[Origin] = field(default_factory=list)
+    fill: float = 0.0
+    has_allocated: bool = False
+    has_loss: bool = False
+    loss: float = 0.0
+    uses_half: bool = False
+    """Whether any op gave float16 or bfloat16."""
+    has_gradients: bool = False
+    gradients_are_zero: bool = False
+    error: Exception | None = None
+    error_site: tuple[Any, ...] | None = None
+    """The error's type, file and line."""
+    error_module: str | None = None
+    is_out_of_memory: bool = False
+    observed: Any = None
+    """What the context of the request's ``change`` gave."""
+    suspects: list[Origin] = field(default_factory=list)
+    """The faults that a step had made when it raised, the likeliest cause first."""
+    ops: int = 0
+    operands: list[Ancestor | None] = field(default_factory=list)
+    sketches: list[list[float] | None] = field(default_factory=list)
+    """A few projections of the gradient of each of the scene's parameters."""
+    is_faithful: bool = True
+    """Whether a replay in float64 was one throughout, with the step's own random draws."""
+
+    def blame(self, check: Check, reach: Reach, tensors: list[Tensor], tracer: Tracer | None) -> None:
+        """Note what failed, and the earliest origin of these tensors' non-finite values."""
+        self.check, self.reach = check, reach
+        if tracer is not None:
+            found = {origin for tensor in tensors for origin in tracer.origins_of(tensor)}
+            own = [origin for origin in found if origin.root.source != "remote"]
+            self.origin = min(own, key=lambda o: (o.is_mask, o.root.number, -o.number), default=None)
+            self.masks = tracer.origins.masks()
+
+    def fails_like(self, other: "Attempt") -> bool:
+        """Say whether this replay shows the same fault as another."""
+        if self.error is not None:
+            return self.error_site == other.error_site
+        if self.origin is not None and other.origin is not None:
+            return self.origin.root.key == other.origin.root.key
+        owners = [attempt.largest and attempt.largest.parameter for attempt in (self, other)]
+        return (self.check, self.origin, owners[0]) == (other.check, other.origin, owners[1])
+
+
+class ReplayAborted(BaseException):
+    """Ends a replay early. It is no ``Exception``, so that the user's own handlers let it through."""
+
+
+def replay(scene: Scene, request: Request, rank: int, on_collective: Callable[[str], None] | None) -> Attempt:
+    """Replay on this rank. ``on_collective`` is given if the step's collectives may need other ranks."""
+    result = Attempt(fill=request.fill)
+    try:
+        with signals_held() as interruptible:
+            _Replay(_scene_for(request, scene), request, rank, on_collective, result, interruptible).run()
+    except ReplayAborted as reason:
+        if result.check is None:
+            result.error, result.error_site = RuntimeError(*reason.args), ()
+    except Exception as error:
+        result.error, result.error_site = error, _site_of(error)
+        result.is_out_of_memory = isinstance(error, torch.cuda.OutOfMemoryError)
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+        names = [scene.model.module_names[id(owner)] for owner in owners if id(owner) in scene.model.module_names]
+        result.error_module = names[-1] if names else None
+        traceback.clear_frames(error.__traceback__)  # they hold the activations
+    if result.check is not None or type(result.error) is scene.raised:
+        result.status = Status.FAILED
+    elif result.error is not None:
+        result.status = Status.BROKEN
+    return result
+
+
+def _scene_for(request: Request, scene: Scene) -> Scene:
+    if not request.on_good_batch:
+        return scene if request.index is None else replace(scene, index=request.index)
+    if scene.good is None:
+        raise NotKept("size")
+    return replace(scene, window=[scene.good], index=0)
+
+
+def _site_of(error: Exception) -> tuple[Any, ...]:
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    places = [(c.co_filename, line) for c, line in frames if not is_plumbing(c) and not is_own_file(c.co_filename)]
+    return (type(error), *places[-1:])
+
+
+class _LossIsBad(BaseException):
+    """Ends a replay at a non-finite loss, since the backward pass could add nothing."""
+
+
+@dataclass
+class _Replay:
+    """One run of the step in a sandbox. It blames the origin on the loss, else on the gradients or buffers."""
+
+    scene: Scene
+    request: Request
+    rank: int
+    on_collective: Callable[[str], None] | None
+    result: Attempt
+    interruptible: Callable[[], AbstractContextManager[None]]
+    tracer: Tracer | None = None
+
+    def run(self) -> None:
+        scene, request, micro = self.scene, self.request, self.scene.suspect
+        if micro.missing:
+            raise micro.missing
+        with sandbox(scene.model, scene.parameters), ExitStack() as stack:
+            scene.rewind()
+            if change := with_float64_weights if request.in_float64 else request.change:
+                self.result.observed = stack.enter_context(change(scene))
+            for earlier in scene.window[: scene.index] if request.with_earlier_batches else ():
+                if not earlier.missing:
+                    earlier.rng.restore()
+                    self._run_step(earlier, copy_for_replay(earlier.batch).batch, self._mode(stack), scene.backward)
+            copy = copy_for_replay(micro.batch if request.batch is None else request.batch)
+            if request.in_float64:
+                copy.batch = batches.map_leaves(copy.batch, lambda _, leaf: widened(leaf))
+            mode, buffers = self._mode(stack, request.fill), SavedBuffers(scene.model)
+            buffers.capture()
+            self._add_observers(mode, copy.tensors, stack)
+            micro.rng.restore()
+            if request.other_draws:
+                micro.rng.diverge()
+            try:
+                self._run_step(micro, copy.batch, mode, self._backward)
+            except _LossIsBad:
+                pass
+            except Exception:
+                self._note_suspects()
+                raise
+            finally:
+                self.result.uses_half = mode.uses_half
+            self._judge(mode, buffers)
+
+    def _mode(self, stack: ExitStack, fill: float = 0.0) -> ReplayMode:
+        # FSDP frees and refills its own storage in place.
+        mode = ReplayMode(not self.scene.model.is_sharded, fill, self.on_collective or do_nothing)
+        stack.callback(mode.restore)
+        return mode
+
+    def _add_observers(self, mode: ReplayMode, inputs: dict[str, Tensor], stack: ExitStack) -> None:
+        request, result, model = self.request, self.result, self.scene.model
+        if request.in_float64:
+            mode.observe(widener := Widener())
+            stack.callback(lambda: setattr(result, "is_faithful", widener.is_faithful))
+        if not request.trace:
+            return
+        self.tracer = Tracer(mode, SiteFinder(model.module_names, self.scene.step.function, self._run_step.__code__))
+        self.tracer.on_tick = request.on_tick
+        seeds = seed_origins(self.tracer, self.scene, inputs)
+        if request.cure is not None:
+            healer = Healer(mode, self.tracer, request.cure)
+            for tensor in seeds:
+                healer.heal(tensor)
+        if request.history_of is not None:
+            historian = Historian(mode, self.tracer, request.history_of)
+            historian.name(inputs, "input")
+            historian.name(model.parameters, "parameter")
+            historian.name(model.buffers(), "buffer")
+            stack.callback(lambda: setattr(result, "operands", historian.operands or []))
+
+    def _run_step(self, micro: MicroBatch, batch: Any, mode: ReplayMode, backward: Backward) -> None:
+        room = self.scene.room_on_cpu
+        with activations_on_cpu(mode.made_by, room) if room else nullcontext(), mode, self.interruptible():
+            (micro.step or self.scene.step)(batch, micro.position.batch_idx, backward, micro is self.scene.window[-1])
+
+    def _backward(self, loss: Tensor | BadOutput, *args: Any, **kwargs: Any) -> None:
+        if isinstance(loss, BadOutput):
+            with without_dispatch_modes():
+                self._blame("loss", Reach("output", loss.name), [loss.tensor])
+            raise _LossIsBad
+        with without_dispatch_modes():
+            self.result.loss += float(local_shard(loss.detach()).float().mean())
+            if self.result.check is None and nonfinite_kind(loss):
+                self._blame("loss", Reach("loss"), [loss])
+                if not self.request.runs_to_end:
+                    if (self.on_collective is None or self.scene.is_alone) and not self.scene.model.is_sharded:
+                        raise _LossIsBad
+                    if self.tracer is not None:  # the other ranks may need this one's collectives
+                        self.tracer.is_tracing = False
+        self.result.has_loss |= loss.requires_grad
+        if loss.requires_grad or any(parameter.requires_grad for parameter in self.scene.parameters):
+            self.scene.backward(loss, *args, **kwargs)  # a NaN loss that was swapped for a constant raises here
+
+    def _note_suspects(self) -> None:
+        if self.tracer is None:
+            return
+        last_read = [tensor for tensor in self.tracer.last_read if nonfinite_kind(tensor)]
+        seen_last = [origin for tensor in last_read for origin in self.tracer.origins_of(tensor) if not origin.is_mask]
+        by_root = {origin.root: origin for origin in (*self.tracer.origins.faults(), *seen_last)}
+        self.result.suspects = sorted(
+            by_root.values(), key=lambda o: ((o.root.tensor, True) in self.scene.usual_inputs, o not in seen_last)
+        )
+        self.result.masks, self.result.ops = self.tracer.origins.masks(), self.tracer.tick
+
+    def _judge(self, mode: ReplayMode, buffers: SavedBuffers) -> None:
+        result, model = self.result, self.scene.model
+        outsiders = [leaf for leaf in mode.new_gradients.values() if model.name_of(leaf) in self.scene.outsiders]
+        if self.request.in_float64:  # the copies have the gradients
+            outsiders = list(mode.new_gradients.values())
+        parameters = [parameter for parameter in (*self.scene.parameters, *outsiders) if parameter.grad is not None]
+        gradients: list[Any] = [parameter.grad for parameter in parameters]
+        reading = Reading(parameters, read(Norms(gradients))[0])
+        reading.inspect_gradients(gradients)
+        result.has_allocated, result.has_gradients = mode.has_allocated, bool(gradients)
+        result.gradients_are_zero = self.request.runs_to_end and reading.grad_norm == 0
+        if self.request.sketches_gradients:
+            sketches = read(*(None if p.grad is None else [sketch(p.grad)] for p in self.scene.parameters))
+            result.sketches = [values or None for values in sketches]
+        if result.check is not None:
+            return
+        reading.spoiled_buffers = buffers.spoiled()
+        sign = next(reading.signs(), None)
+        if sign is None:
+            return
+        if sign.check == "gradient":
+            bad = reading.bad_gradients
+            self._blame("gradient", Reach("gradients", "", len(bad), len(gradients)), [gradients[i] for i in bad])
+            result.parameters = tuple(model.name_of(parameters[i]) for i in bad)
+        elif sign.check == "buffer":
+            live = model.buffers()
+            self._blame("buffer", Reach("buffer", sign.tensor or ""), [live[name] for name in reading.spoiled_buffers])
+        else:
+            norm, parameter = reading.largest_gradient()
+            result.check, result.parameters = sign.check, (model.name_of(parameter),)
+            result.largest = LargestGradient(norm, model.name_of(parameter), self.rank)
+
+    def _blame(self, check: Check, reach: Reach, tensors: list[Tensor]) -> None:
+        self.result.blame(check, reach, tensors, self.tracer)
+
+
+_BOTH_INFINITIES = ("Inf", "-Inf")
+
+
+def seed_origins(tracer: Tracer, scene: Scene, inputs: dict[str, Tensor]) -> list[Tensor]:
+    """Give each non-finite input, parameter, buffer and attribute an origin of its own. Return those tensors."""
+    model = scene.model
+    parts = (inputs, model.parameters, model.buffers(), attribute_tensors(model))
+    inputs, parameters, buffers, attributes = found = list(map(nonfinite_among, parts))
+    for path, tensor in inputs.items():
+        is_usual = (path, False) in scene.usual_inputs
+        tracer.seed(tensor, "input", path, _BOTH_INFINITIES if is_usual else () if scene.has_trained else ("-Inf",))
+    for name, tensor in parameters.items():
+        tracer.seed(tensor, "parameter", name, _BOTH_INFINITIES if scene.has_trained else ())
+    for name, tensor in buffers.items():
+        tracer.seed(tensor, "buffer", name, _masks_in(tensor, name in scene.usual_infinities))
+    for name, tensor in attributes.items():
+        if not tracer.origins.has_label(tensor):
+            tracer.seed(tensor, "attribute", name, _masks_in(tensor, name in scene.usual_infinities))
+    return [tensor for part in found for tensor in part.values()]
+
+
+def _masks_in(tensor: Tensor, is_usual: bool) -> tuple[str, ...]:
+    """Say which infinities are deliberate. ``+inf`` must have been there in a good step, or stand among zeros."""
+    values = comparable(tensor.detach())
+    is_zero = values == 0
+    is_additive_mask = bool(is_zero.any() and (is_zero | values.isinf()).all())
+    return _BOTH_INFINITIES if is_usual or is_additive_mask else ("-Inf",)

@@ -1,0 +1,23 @@
+"""The parts of one guarded run, which its engine, repairs and bundles share."""
+
+from typing import NamedTuple
+
+from lightning_nanguard.base.host import Host
+from lightning_nanguard.checks.recorder import Recorder
+from lightning_nanguard.diagnosis.findings import Unknown
+from lightning_nanguard.ledger import Ledger
+from lightning_nanguard.options import Options
+from lightning_nanguard.reporting.reporter import Reporter
+from lightning_nanguard.state.snapshots import Snapshots
+
+
+class Run(NamedTuple):
+    """What a session has wired up. None of these parts knows of the engine."""
+
+    options: Options
+    host: Host
+    ledger: Ledger
+    reporter: Reporter
+    recorder: Recorder
+    snapshots: Snapshots
+    why_no_replay: Unknown | None
