@@ -1,5 +1,6 @@
 """All that is known of one bad step, as it goes from diagnosis to decision to report."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -134,6 +135,14 @@ class Case:
     @property
     def has_bad_data(self) -> bool:
         return self.failure is not None and bool(self.failure.inputs)
+
+    @property
+    def has_only_a_bad_loss(self) -> bool:
+        """Whether the update itself would have been finite."""
+        failure, reading = self.failure, self.reading
+        if failure is None or reading is None or self.is_poisoned or self.error is not None or failure.buffers:
+            return False
+        return failure.check == "loss" and bool(reading.norms) and math.isfinite(reading.grad_norm)
 
     @property
     def is_spike(self) -> bool:

@@ -42,6 +42,13 @@ def stored_part(parameter: Any) -> Tensor:
     return parameter.ds_tensor if is_partitioned(parameter) else parameter
 
 
+@cache
+def is_machinery(module: str | None, with_python: bool = True) -> bool:
+    """Say whether a Python module, given by its name, is part of a framework or of the standard library."""
+    package = (module or "").partition(".")[0]
+    return package in _MACHINERY or (with_python and package in sys.stdlib_module_names)
+
+
 def is_plain_object(value: object) -> bool:
     """Say whether an object is one for keeping values, and none of Python's or a framework's own machinery."""
     return _is_plain_class(type(value))  # type: ignore[arg-type]
@@ -49,9 +56,9 @@ def is_plain_object(value: object) -> bool:
 
 @cache
 def _is_plain_class(kind: type) -> bool:
-    packages = {base.__module__.partition(".")[0] for base in kind.__mro__[:-1] if base not in (ABC, Generic)}
-    is_machinery = not packages.isdisjoint({*_MACHINERY, *sys.stdlib_module_names}) and kind is not SimpleNamespace
-    return bool(kind.__dictoffset__) and not is_machinery and not hasattr(kind, "__next__")
+    bases = [base for base in kind.__mro__[:-1] if base not in (ABC, Generic, SimpleNamespace)]
+    is_users = not any(is_machinery(base.__module__) for base in bases)
+    return bool(kind.__dictoffset__) and is_users and not hasattr(kind, "__next__")
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:

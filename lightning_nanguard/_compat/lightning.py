@@ -183,7 +183,8 @@ def fetching(trainer: Trainer) -> Fetching | None:
 def loaders_in_use(trainer: Trainer) -> list[Any]:
     """Return the loaders that an earlier run of this Trainer has set up."""
     loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-    return [loader for loop in loops if loop._combined_loader for loader in loop._combined_loader.flattened]
+    combined = [loop._combined_loader for loop in loops if loop._combined_loader is not None]  # its len() may raise
+    return [loader for group in combined for loader in group.flattened]
 
 
 def transfer_batch(trainer: Trainer, loader_idx: int, batch: Any) -> Any:

@@ -39,13 +39,13 @@ class Wrapper(partial):
     def __new__(cls, owner: object, name: str, wrapper: Callable[..., Any]) -> "Wrapper":
         original = getattr(owner, name)
         self = super().__new__(cls, wrapper, original)
-        vars(self)["original"] = original
+        vars(self)["__wrapped__"] = original
         # A class's own method is looked up by this name, since a decorator may have given it another.
         self._recipe = (operator.getitem, ([original], 0)) if name in vars(owner) else (getattr, (owner, name))
         return self
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["original"], name)
+        return getattr(vars(self)["__wrapped__"], name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe

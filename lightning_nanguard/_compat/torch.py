@@ -3,8 +3,8 @@
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.utils._foreach_utils import _has_foreach_support
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves, tree_map
+
+from lightning_nanguard._compat.patching import Wrapper, wrapped_everywhere
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
 
@@ -199,6 +201,17 @@ def frames_of_other_threads() -> Iterator[FrameType]:
 
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 """The attributes that every module has: its tables of parameters, buffers, children and hooks."""
+
+
+def scripting_past_wrappers() -> AbstractContextManager[None]:
+    """Return a context in which TorchScript compiles the methods that the guard has wrapped as they were."""
+
+    def make_stub(original: Callable[..., Any], method: Any, name: str) -> Any:
+        while isinstance(method, Wrapper):
+            method = method.__wrapped__
+        return original(method, name)
+
+    return wrapped_everywhere(torch.jit._recursive, "make_stub", make_stub)
 
 
 @contextmanager

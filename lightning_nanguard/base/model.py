@@ -18,6 +18,7 @@ from lightning_nanguard._compat.torch import (
     own_parameters,
 )
 from lightning_nanguard._compat.torchmetrics import Metric
+from lightning_nanguard.base.batches import is_array
 from lightning_nanguard.base.rng import generators_in, generators_of
 from lightning_nanguard.base.tensors import can_be_nonfinite, infinities_in, is_large_block
 
@@ -42,6 +43,8 @@ class ModelIndex:
         self._wrappers = wrappers
         self.still_buffer_names: Collection[str] | None = None
         """The large buffers that a run has not been seen to change. ``None`` while no run is watching them."""
+        self.buffers_that_steps_write: set[tuple[int, str]] = set()
+        """By the module's ``id`` and the key. The statistics of norm layers are not listed."""
         self.root = model if isinstance(model, nn.Module) else None
         self._bare = {} if isinstance(model, nn.Module) else _name_tensors(model)
         self.refresh()
@@ -88,6 +91,12 @@ class ModelIndex:
             for key, value in vars(module).items()
             if is_plain_object(value) or (value is None and not key.startswith("_"))  # it may be made later
         ]
+        self._array_slots = [
+            (vars(module), key)
+            for module in self.custom_modules
+            for key, value in vars(module).items()
+            if is_array(value) or (value is None and not key.startswith("_"))
+        ]
         self.may_hold_objects = bool(self._object_slots)
         self.generators = [*generators_in(attributes), *generators_of(devices - {self.device})]
 
@@ -128,6 +137,10 @@ class ModelIndex:
                     if is_plain_object(inner):
                         found.setdefault(id(inner), (f"{path}.{name}", inner))
         return list(found.values())
+
+    def held_arrays(self) -> list[Any]:
+        """Return the NumPy arrays that are attributes of the user's modules."""
+        return [value for attributes, key in self._array_slots if is_array(value := attributes.get(key))]
 
     def buffers(self) -> dict[str, Tensor]:
         return {self.path(module, key): buffer for module, key, buffer in self.buffer_slots() if buffer is not None}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_nanguard._compat.frameworks import STEP_METHODS
 from lightning_nanguard._compat.patching import wrapped
-from lightning_nanguard._compat.torch import buffers_of, own_parameters, tree_leaves, tree_map
+from lightning_nanguard._compat.torch import buffers_of, own_parameters, scripting_past_wrappers, tree_leaves, tree_map
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.tensors import nonfinite_kind
 from lightning_nanguard.options import PRECISIONS
@@ -65,6 +65,7 @@ def in_float32(model: ModelIndex, chosen: Mapping[str, bool], checks: bool = Fal
     overflowed: set[str] = set()
     modules = {model.module_names[id(module)]: module for module in model.modules}
     with ExitStack() as stack:
+        stack.enter_context(scripting_past_wrappers())
         for name in chosen.keys() & modules.keys():
             note = partial(overflowed.add, name) if checks else None
             run = partial(_run_in_float32, modules[name], model.device.type, chosen[name], note)

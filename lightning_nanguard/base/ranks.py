@@ -29,9 +29,11 @@ class Ranks:
         """Return the ranks of a process group, or a single one if there is no group."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls()
-        atexit.unregister(_let_collectives_end)
-        atexit.register(_let_collectives_end)
-        return cls(dist.get_rank(group), dist.get_world_size(group), _device_for(group, device), group)
+        device = _device_for(group, device)
+        if f"{device.type}:gloo" in dist.get_backend_config(group):
+            atexit.unregister(_let_collectives_end)
+            atexit.register(_let_collectives_end)
+        return cls(dist.get_rank(group), dist.get_world_size(group), device, group)
 
     def sum(self, values: list[float]) -> list[float]:
         if self.size == 1:

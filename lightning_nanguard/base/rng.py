@@ -127,13 +127,13 @@ def generators_in(values: Iterable[object], depth: int = 0) -> Iterator[Any]:
     for value in values:
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
         for item in items if len(items) <= _SMALL else ():
-            if _is_generator(item):
+            if is_generator(item):
                 yield item
             elif depth and not isinstance(item, type | ModuleType):
                 yield from generators_in(getattr(item, "__dict__", {}).values(), depth - 1)
 
 
-def _is_generator(value: object) -> bool:
+def is_generator(value: object) -> bool:
     numpy_random = sys.modules.get("numpy.random")
     is_numpys = numpy_random is not None and isinstance(value, numpy_random.Generator | numpy_random.RandomState)
     return is_numpys or isinstance(value, torch.Generator) or type(value) is random.Random

@@ -94,6 +94,12 @@ def comparable(tensor: Tensor) -> Tensor:
     return values.float() if values.element_size() == 1 else values
 
 
+def can_be_compared(tensor: Tensor) -> bool:
+    """Say whether a tensor is a plain dense one, in a dtype for which torch has all the usual kernels."""
+    has_kernels = tensor.dtype in (torch.bool, *_INTEGERS) or (tensor.is_floating_point() and tensor.element_size() > 1)
+    return type(tensor) is Tensor and has_kernels and can_be_overwritten(tensor)
+
+
 def magnitudes(tensor: Tensor) -> Tensor:
     """Return a tensor in a dtype whose range torch can find, with complex numbers as their magnitudes."""
     values = tensor.detach().abs() if tensor.is_complex() else tensor.detach()

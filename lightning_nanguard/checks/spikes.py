@@ -16,21 +16,26 @@ class SpikeDetector:
     def __init__(self) -> None:
         self.history: dict[str, deque[float]] = {}
         self.in_a_row = 0
+        self.new_normal: Spike | None = None
+        """The level that the latest call of ``judge`` has accepted, if it did."""
 
     def judge(self, values: dict[str, float], tolerance: int) -> Spike | None:
         """Return the spike among these values, if any. After ``tolerance`` in a row, the new level is normal."""
+        self.new_normal = None
         for name, value in values.items():
-            if (usual := self._exceeded_median(name, value)) is not None:
+            if (usual := self.exceeded_median(name, value)) is not None:
                 if self.in_a_row < tolerance:
                     self.in_a_row += 1
                     return Spike(name, value, usual)
                 self.history.clear()
+                self.new_normal = Spike(name, value, usual)
         self.in_a_row = 0
         for name, value in values.items():
             self.history.setdefault(name, deque(maxlen=HISTORY)).append(value)
         return None
 
-    def _exceeded_median(self, name: str, value: float) -> float | None:
+    def exceeded_median(self, name: str, value: float) -> float | None:
+        """Return the usual level of a figure, if this value of it is a spike."""
         recent = sorted(self.history.get(name, ()))
         if len(recent) < WARM_UP:
             return None

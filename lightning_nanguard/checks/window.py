@@ -43,6 +43,7 @@ class MicroBatch:
     live_trace: Any = None
     """The ``Attempt`` of its live run, if that was traced and failed."""
     draw: Draw | None = None
+    has_raised: bool = False
     input_paths: list[str] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)
     input_norms: Norms | None = None

@@ -1,6 +1,7 @@
 """Questions that a few replays answer: is it the loss scale, the weights, the optimizer, or a NaN behind an error?"""
 
 import inspect
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -29,6 +30,20 @@ OUTPUT_GROWTH = 1000
 def with_weights_of(step: int, scene: Scene) -> AbstractContextManager[None]:
     """Lend a replay the weights of the snapshot of this step."""
     return next(snapshot for snapshot in scene.snapshots if snapshot.step == step).lent()
+
+
+def with_trained_weights_of(step: int, scene: Scene) -> AbstractContextManager[None]:
+    """Lend only what the optimizer trains, so that targets and weightings in other tensors stay as they are now."""
+    names = [scene.model.name_of(parameter) for parameter in scene.parameters if parameter.requires_grad]
+    return next(snapshot for snapshot in scene.snapshots if snapshot.step == step).lent(names)
+
+
+def window_loss(replayer: Replayer, request: Request) -> float | None:
+    """Return a replay's loss, scaled to a window: infinite if it fails, ``None`` if there is no telling."""
+    if request.on_good_batch and replayer.scene.good is None:
+        return None
+    answer = replayer.run(request)
+    return answer.loss * len(replayer.scene.window) if answer.passed else math.inf if answer.failed else None
 
 
 def fault_at_scale_one(replayer: Replayer) -> int | None:
@@ -76,7 +91,7 @@ def blame_error(replayer: Replayer, failed: Attempt) -> Attempt | None:
     if not failed.suspects:
         return None
     cure = next((cure for bounds in STAND_INS if goes_away(cure := Cure(None, *bounds))), None)
-    if cure is None:
+    if cure is None or _raise_again(replayer).error_site != failed.error_site:  # it may have stopped by itself
         return None
     origin = failed.suspects[0]
     if len(failed.suspects) > 1:
@@ -88,8 +103,12 @@ def blame_error(replayer: Replayer, failed: Attempt) -> Attempt | None:
 
 def reproduce_error(replayer: Replayer, error: Exception) -> Attempt | None:
     """Return a replay that blames the value behind a live step's error, or ``None`` if there is no such value."""
-    failed = replayer.run(Request(trace=True, with_earlier_batches=True, runs_to_end=True)).own
+    failed = _raise_again(replayer)
     return blame_error(replayer, failed) if type(failed.error) is type(error) else None
+
+
+def _raise_again(replayer: Replayer) -> Attempt:
+    return replayer.run(Request(trace=True, with_earlier_batches=True, runs_to_end=True)).own
 
 
 def diagnose_update(replayer: Replayer, optimizer: Optimizer, poison: Poison) -> Diagnosis | None:

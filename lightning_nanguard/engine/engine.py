@@ -147,6 +147,7 @@ class Engine:
             self._reporter.failed("run a step again to repair it", error)  # which then only counts as having failed
             update.retry.has_raised = True
         if found or (update.retry and update.retry.has_raised):
+            update.window[-1].has_raised = True
             self.record_loss(torch.tensor(math.nan, device="cpu"))
             if self._options.survives_errors:
                 return True
@@ -172,6 +173,22 @@ class Engine:
         if not update.window:
             return Verdict(True)
         update.enter(Progress.MEASURED)
+        try:
+            return self._judge(update, optimizer, forced)
+        finally:
+            if update.progress is Progress.MEASURED:
+                self._abandon(update)
+
+    def _abandon(self, update: Update) -> None:
+        """Drop a step whose verdict was cut short, as by Ctrl-C, so that the loop can be run again."""
+        self._update = self._batch = None
+        if update.retry is not None:
+            update.retry.finish(is_repaired=False)
+        if self._options.drops_steps and all(map(is_alive, self._host.model.devices)):
+            self._responder.undo(update)
+
+    def _judge(self, update: Update, optimizer: Optimizer | None, forced: ForcedStep | None) -> Verdict:
+        self._recorder.buffers.notice_writes()
         if update.reading is None or not update.is_read_early:
             update.reading = self._recorder.check.measure(update.window, optimizer, with_other_ranks=True)
         reading = update.reading

@@ -12,13 +12,20 @@ from lightning_nanguard.checks.failure import Failure, Poison, Sign
 from lightning_nanguard.checks.poison import find_poison
 from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.spikes import SpikeDetector
-from lightning_nanguard.diagnosis.experiments import diagnose_update, fault_at_scale_one, reproduce_error
+from lightning_nanguard.diagnosis.experiments import (
+    are_weights_at_fault,
+    diagnose_update,
+    fault_at_scale_one,
+    reproduce_error,
+    window_loss,
+)
 from lightning_nanguard.diagnosis.findings import Diagnosis, InputFinding, Unknown, diagnose_poison
 from lightning_nanguard.diagnosis.investigator import Investigator
 from lightning_nanguard.engine.rollbacks import Rollbacks
 from lightning_nanguard.engine.update import StepError, Update
 from lightning_nanguard.incident import NonFiniteError
 from lightning_nanguard.repairs.repair import Repairs
+from lightning_nanguard.rerun.replay import Request
 from lightning_nanguard.rerun.replayer import Replayer
 from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.run import Run
@@ -84,7 +91,23 @@ class Examiner:
             detector = self.run.ledger.spikes.setdefault(update.number, SpikeDetector())
             spike = detector.judge({"the loss": reading.loss, "the gradient norm": reading.grad_norm}, tolerance)
             sign = spike and Sign("spike", spike=spike)
+            if detector.new_normal is not None:
+                self.run.reporter.new_normal(detector.new_normal, tolerance, self.host.global_step)
         return None if sign is None else Failure(sign=sign, index=worst_batch())
+
+    def are_weights_at_fault(self, case: Case, update: Update | None) -> bool | None:
+        """Ask replays whether a rollback could cure a step. ``None`` if they can't tell."""
+        if update is None or case.failure is None or not self.may_replay:
+            return None
+        if case.replayer is not None:
+            return case.replayer.leads("test the weights", partial(are_weights_at_fault, case.replayer))
+        if not case.is_spike:
+            return None
+        replayer = self.replayer(update, case.failure.index)
+        loss = replayer.leads("test the weights", partial(window_loss, replayer, Request(on_good_batch=True)))
+        return (
+            None if loss is None else self.run.ledger.spikes[case.number].exceeded_median("the loss", loss) is not None
+        )
 
     def nan_behind(self, update: Update, error: BaseException) -> StepError | None:
         """Return the running batch's error with its cause, if that is a NaN or Inf."""

@@ -9,7 +9,6 @@ from lightning_nanguard.bundles.saver import BundleSaver
 from lightning_nanguard.case import Case, Plan, Remedy
 from lightning_nanguard.checks.failure import Failure
 from lightning_nanguard.checks.history import Record
-from lightning_nanguard.diagnosis.experiments import are_weights_at_fault
 from lightning_nanguard.engine.examiner import Examiner
 from lightning_nanguard.engine.rollbacks import Rollbacks
 from lightning_nanguard.engine.update import ROUNDS_PER_BATCH, Retry, Update
@@ -53,7 +52,7 @@ class Responder:
             # The first failure is the one to report, unless it has hidden a divergence.
             case = case if remedy is not None and remedy.restore is not None else first
         if case is not None:
-            self._decide(case)
+            self._decide(case, update)
         return case
 
     def assess_state(self, ignore: list[str], upcoming: Position | None) -> Case | None:
@@ -82,14 +81,9 @@ class Responder:
             retry.remedies[name], retry.batches, retry.rounds_left = remedy, remedy.window, retry.rounds_left - 1
         return remedy
 
-    def _decide(self, case: Case) -> None:
+    def _decide(self, case: Case, update: Update | None = None) -> None:
         replayer, examiner = case.replayer, self.examiner
-
-        def ask_replays() -> bool | None:
-            if replayer is None or not examiner.may_replay:
-                return None
-            return replayer.leads("test the weights", partial(are_weights_at_fault, replayer))
-
+        ask_replays = partial(examiner.are_weights_at_fault, case, update)
         has_succeeded = self.rollbacks.last_update is not None or self.ledger.steps > self.ledger.dropped_steps
         case.plan = self.policy.plan(case, self.run.snapshots.steps, has_succeeded, ask_replays)
         if replayer is not None and case.plan.outcome in ("raised", "stopped"):

@@ -75,7 +75,9 @@ class Policy:
         if are_weights_at_fault is None:  # no step has been good
             is_hopeless = strikes >= self.options.patience * (self.options.max_rollbacks + 1)
             return Plan("raised", Reason.NEVER_SUCCEEDED, in_a_row=strikes) if is_hopeless else Plan("skipped")
-        at_fault = None if case.is_spike else are_weights_at_fault()
+        at_fault = are_weights_at_fault()
+        if at_fault is None and case.is_spike:  # finite weights get the benefit of the doubt
+            return Plan("skipped")
         if at_fault is False:
             return Plan("skipped", Reason.WEIGHTS_CLEARED, in_a_row=strikes)
         if snapshots:

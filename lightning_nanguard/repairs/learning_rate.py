@@ -3,13 +3,17 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+from torch.optim import SGD
 
 from lightning_nanguard.base.text import count
 from lightning_nanguard.case import Case, Remedy
 from lightning_nanguard.checks.failure import Sign, Spike
-from lightning_nanguard.checks.history import Growth
+from lightning_nanguard.checks.history import Growth, History
 from lightning_nanguard.checks.reading import Reading
-from lightning_nanguard.diagnosis.experiments import with_weights_of
+from lightning_nanguard.diagnosis.experiments import window_loss, with_trained_weights_of, with_weights_of
 from lightning_nanguard.diagnosis.findings import InputFinding, RowBasis
 from lightning_nanguard.repairs.repair import Repair
 from lightning_nanguard.rerun.replay import Request
@@ -19,6 +23,18 @@ MAX_CUTS = 6
 CUT = 8
 """A diverged run goes on at no more than the rate of that moment divided by this."""
 _SUDDEN = 5  # how many times its loss with earlier weights a batch must have now
+_OVERSHOOT = 2  # how many times higher the loss of a batch is after the update that was meant to lower it
+_OVERSHOOTS = 2
+"""A new term or target in the loss looks like one overshoot, so it takes this many within a few steps."""
+_FEW_STEPS = 5
+
+
+class _Trial(NamedTuple):
+    """A cut for a finite loss, until the run has got past the step that called for it."""
+
+    step: int
+    loss: float
+    take_back: Callable[[], None]
 
 
 class LearningRateRepair(Repair):
@@ -26,6 +42,9 @@ class LearningRateRepair(Repair):
 
     _detected: Remedy | None = None
     """The cut that the running step's finite loss calls for."""
+    _trial: _Trial | None = None
+    _overshoots: tuple[int, ...] = ()
+    """The latest steps that followed one."""
 
     def why_not(self) -> str | None:
         return None if self.run.host.can_roll_back else "this strategy can't roll back"
@@ -35,6 +54,7 @@ class LearningRateRepair(Repair):
         # Where two optimizers compete, one's loss rises whenever the other wins.
         if reading.loss <= history.high or len(self.run.host.optimizers) > 1:
             return None
+        self._review_cut(history, reading.loss)
         self._detected = self._find_cut(number, reading.loss, replayer())
         growth = history.growth(reading.loss) if self._detected else None
         return growth and Sign("divergence", spike=Spike("the loss", reading.loss, growth.usual_loss))
@@ -71,24 +91,58 @@ class LearningRateRepair(Repair):
             return None
         earlier = [step for step in snapshots if step <= growth.onset] or snapshots[:1]
         if replayer is None or run.why_no_replay or run.host.why_no_second_run:
-            has_grown_for_a_while = run.host.global_step - growth.onset > 2
-            is_shown = history.points_to_rate(loss) and (has_grown_for_a_while or replayer is None)
-            return self._cut(number, growth, earlier[-1]) if is_shown else None
-        found = replayer.leads(
-            "test the learning rate", partial(_sound_snapshot, replayer, earlier, history.high, loss)
-        )
+            if math.isfinite(loss):
+                is_shown = _is_exploding(history, loss)
+            else:
+                has_grown_for_a_while = run.host.global_step - growth.onset > 2
+                is_shown = history.points_to_rate() and (has_grown_for_a_while or replayer is None)
+            return self._cut(number, growth, earlier[-1], loss) if is_shown else None
+        search = partial(_sound_snapshot, replayer, earlier, history.high, loss)
+        found = replayer.leads("test the learning rate", search)
         if found is None and math.isfinite(loss):  # a step that fails makes no update, so it explains no later rise
             history.data_fault = run.host.global_step
-        return None if found is None else self._cut(number, growth, found)
+        if found is None or (math.isfinite(loss) and not self._keeps_overshooting(history, replayer)):
+            return None
+        return self._cut(number, growth, found, loss)
 
-    def _cut(self, number: int, growth: Growth, restore: int) -> Remedy:
+    def _keeps_overshooting(self, history: History, replayer: Replayer) -> bool:
+        """Say whether updates raise the loss of their own batches, as they do when the rate is too high."""
+        step, last = self.run.host.global_step, history.records[-1]
+
+        def weigh() -> int:
+            after = window_loss(replayer, Request(on_good_batch=True))
+            if after is None or after <= max(history.high, _OVERSHOOT * last.loss):
+                return 0
+            # The slope alone promised that this step of SGD would take off more than the whole loss.
+            was_too_long = last.learning_rate * math.hypot(*last.norms) ** 2 > abs(last.loss)
+            return _OVERSHOOTS if was_too_long and isinstance(self.run.host.optimizers[0], SGD) else 1
+
+        recent = tuple(earlier for earlier in self._overshoots if step - _FEW_STEPS <= earlier < step)
+        self._overshoots = recent + (step,) * (replayer.leads("test the last update", weigh) or 0)
+        return len(self._overshoots) >= _OVERSHOOTS
+
+    def _review_cut(self, history: History, loss: float) -> None:
+        """Take the last cut back if the loss is as high as before it, and no later. The rate was not the cause."""
+        trial, step = self._trial, self.run.host.global_step
+        if trial is not None and step <= trial.step and loss >= trial.loss / 2:
+            self._trial, history.data_fault = None, step
+            self.run.ledger.rate_factor.lift()
+            trial.take_back()
+            message = f"took its last cut of the learning rate back, since the loss rose to {loss:.3g} all the same."
+            self.run.reporter.announce(f"cut {self.run.ledger.cuts}", message)
+
+    def _cut(self, number: int, growth: Growth, restore: int, loss: float) -> Remedy:
         ledger, factor = self.run.ledger, self.run.options.rollback_lr_factor
         rate = growth.rate * (1 / CUT if factor == 1 else factor)
 
+        rates, step = ledger.rate_factor, self.run.host.global_step
+        take_back = partial(vars(rates).update, value=rates.value, caps=dict(rates.caps))
+
         def keep() -> None:
             ledger.cuts += 1
+            self._trial, self._overshoots = _Trial(step, loss, take_back) if math.isfinite(loss) else None, ()
             if factor == 1:  # any other is applied with every rollback
-                ledger.rate_factor.caps[max(number, 0)] = rate
+                rates.caps[max(number, 0)] = rate
 
         words = (
             f"The run diverged: {_in_words(growth)}. "
@@ -101,21 +155,22 @@ class LearningRateRepair(Repair):
 def _sound_snapshot(replayer: Replayer, snapshots: list[int], high: float, loss: float) -> int | None:
     """Return the newest snapshot with whose weights the batch is as usual. There is none if the batch is the cause."""
     if not math.isfinite(loss):  # the step failed, so see whether a good batch has blown up too
-        now = None if replayer.scene.good is None else _window_loss(replayer, Request(on_good_batch=True))
+        now = window_loss(replayer, Request(on_good_batch=True))
         if now is None or now <= high:
             return None
         loss = math.inf
+    lend = with_trained_weights_of if math.isfinite(loss) else with_weights_of  # a blow-up spoils buffers too
     for step in reversed(snapshots):
-        then = _window_loss(replayer, Request(change=partial(with_weights_of, step)))
+        then = window_loss(replayer, Request(change=partial(lend, step)))
         if then is not None and then <= high and loss > _SUDDEN * then:
             return step
     return None
 
 
-def _window_loss(replayer: Replayer, request: Request) -> float | None:
-    """Return a replay's loss, scaled to a window: infinite if it fails, ``None`` if there is no telling."""
-    answer = replayer.run(request)
-    return answer.loss * len(replayer.scene.window) if answer.passed else math.inf if answer.failed else None
+def _is_exploding(history: History, loss: float) -> bool:
+    """Say whether the loss has more than doubled three times running, which is all that shows without replays."""
+    losses = [loss, *(record.loss for record in islice(reversed(history.records), 3))]
+    return len(losses) > 3 and all(later > _OVERSHOOT * earlier > 0 for later, earlier in pairwise(losses))
 
 
 def _in_words(growth: Growth) -> str:

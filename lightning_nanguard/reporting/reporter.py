@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning_nanguard.base.batches import MAX_DEPTH, MAX_OBJECTS
 from lightning_nanguard.base.text import WIDTH, count
+from lightning_nanguard.checks.failure import Spike
 from lightning_nanguard.checks.history import RunUp
 from lightning_nanguard.checks.window import NotKept
 from lightning_nanguard.incident import Incident, cause_of
@@ -58,6 +59,14 @@ class Reporter:
         """Say once what every rank knows."""
         if self.rank == 0:
             self.warn(topic, message)
+
+    def new_normal(self, level: Spike, in_a_row: int, step: int) -> None:
+        """Say that a figure which kept spiking counts as usual from now on."""
+        self.announce(
+            f"new normal {step}",
+            f"takes {level.name} of {level.value:.3g} as the new normal from step {step} on, after {in_a_row} "
+            f"spikes in a row; it was {level.usual:.3g}. Such batches are now trained on. `patience` sets that count.",
+        )
 
     def failed(self, task: str, error: Exception) -> None:
         """Say once that a task failed which training can do without."""

@@ -187,6 +187,8 @@ def next_step(plan: Plan, case: Case) -> str | None:
         return None
     if case.has_bad_data and not case.is_poisoned:
         return "The data is corrupt. Fix or filter it, or raise max_consecutive_skips."
+    if case.has_only_a_bad_loss:
+        return 'The gradients are finite, so action="warn" trains on as without the guard. Or fix the cause.'
     return "Fix the cause, and resume from a checkpoint."
 
 

@@ -1,10 +1,11 @@
 """One replay on one rank: how it differs from the recorded step, and how it went."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from io import IOBase
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from lightning_nanguard.checks.norms import Norms, nonfinite_among, read, sketch
 from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.window import MicroBatch, NotKept
 from lightning_nanguard.incident import Check
+from lightning_nanguard.rerun.fence import ReplayAborted, fenced, files_named_by
 from lightning_nanguard.rerun.float64 import Widener, widened, with_float64_weights
 from lightning_nanguard.rerun.mode import ReplayMode
 from lightning_nanguard.rerun.sandbox import activations_on_cpu, sandbox
@@ -137,10 +139,6 @@ class Attempt:
         return (self.check, self.origin, owners[0]) == (other.check, other.origin, owners[1])
 
 
-class ReplayAborted(BaseException):
-    """Ends a replay early. It is no ``Exception``, so that the user's own handlers let it through."""
-
-
 def replay(scene: Scene, request: Request, rank: int, on_collective: Callable[[str], None] | None) -> Attempt:
     """Replay on this rank. ``on_collective`` is given if the step's collectives may need other ranks."""
     result = Attempt(fill=request.fill)
@@ -193,17 +191,20 @@ class _Replay:
     result: Attempt
     interruptible: Callable[[], AbstractContextManager[None]]
     tracer: Tracer | None = None
+    files: Sequence[IOBase] = ()
 
     def run(self) -> None:
         scene, request, micro = self.scene, self.request, self.scene.suspect
         if micro.missing:
             raise micro.missing
-        with sandbox(scene.model, scene.parameters), ExitStack() as stack:
+        with sandbox(scene.model, scene.parameters) as state, ExitStack() as stack:
+            self.files = state.files + files_named_by((micro.step or scene.step).function)
             scene.rewind()
+            state.fence_off(stack)  # after the rewind, which brings the attributes of the step's start back
             if change := with_float64_weights if request.in_float64 else request.change:
                 self.result.observed = stack.enter_context(change(scene))
             for earlier in scene.window[: scene.index] if request.with_earlier_batches else ():
-                if not earlier.missing:
+                if not (earlier.missing or earlier.has_raised):
                     earlier.rng.restore()
                     self._run_step(earlier, copy_for_replay(earlier.batch).batch, self._mode(stack), scene.backward)
             copy = copy_for_replay(micro.batch if request.batch is None else request.batch)
@@ -255,7 +256,8 @@ class _Replay:
 
     def _run_step(self, micro: MicroBatch, batch: Any, mode: ReplayMode, backward: Backward) -> None:
         room = self.scene.room_on_cpu
-        with activations_on_cpu(mode.made_by, room) if room else nullcontext(), mode, self.interruptible():
+        offloading = activations_on_cpu(mode.made_by, room) if room else nullcontext()
+        with fenced(self.files), offloading, mode, self.interruptible():
             (micro.step or self.scene.step)(batch, micro.position.batch_idx, backward, micro is self.scene.window[-1])
 
     def _backward(self, loss: Tensor | BadOutput, *args: Any, **kwargs: Any) -> None:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from lightning_nanguard.base.ranks import Ranks
-from lightning_nanguard.rerun.replay import Attempt, ReplayAborted, Request, Status, replay
+from lightning_nanguard.rerun.fence import ReplayAborted
+from lightning_nanguard.rerun.replay import Attempt, Request, Status, replay
 from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.state.memory import MemoryBudget
 

@@ -15,8 +15,8 @@ from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.base.saved import Saved, restore_all
 from lightning_nanguard.base.tensors import is_large_block, nonfinite_kind
-from lightning_nanguard.rerun.attributes import SavedContainers
 from lightning_nanguard.rerun.mode import storage_of
+from lightning_nanguard.rerun.reachable import SavedReachable
 from lightning_nanguard.state.buffers import SavedBuffers
 from lightning_nanguard.state.metrics import SavedMetric
 from lightning_nanguard.state.module_state import ModuleState
@@ -27,7 +27,8 @@ _depth = 0
 def is_replaying() -> bool:
     """Return ``True`` while the guard runs a step again to diagnose it.
 
-    A replay restores tensors, module attributes and random state by itself. Use this for other side effects::
+    A replay restores all that the model can reach, and its writes to files are discarded. Use this for other side
+    effects, such as those on a global variable::
 
         if not is_replaying():
             replay_buffer.add(batch)
@@ -49,15 +50,15 @@ def replaying(model: ModelIndex, generators: Sequence[Any] = ()) -> Iterator[Non
 
 
 @contextmanager
-def sandbox(model: ModelIndex, parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Set the gradients aside, and put them, the buffers, the attributes and the RNG back at the end."""
+def sandbox(model: ModelIndex, parameters: Sequence[Tensor]) -> Iterator[SavedReachable]:
+    """Set the gradients aside, and put them, the buffers, the Python state and the RNG back at the end."""
     parameters = list({id(p): p for p in (*model.parameters.values(), *parameters) if p.is_leaf}.values())
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(replaying(model))
         stack.callback(torch.clear_autocast_cache)
         stack.callback(SavedParameters(parameters, with_data=not model.is_sharded).restore)
-        stack.enter_context(model_preserved(model))
+        state = stack.enter_context(model_preserved(model))
         for wrapper in model.data_parallel_wrappers():  # so that no gradient is reduced
             stack.enter_context(patched(wrapper, forward=wrapper.module))
         stay_on_this_thread(model, stack)
@@ -68,21 +69,22 @@ def sandbox(model: ModelIndex, parameters: Sequence[Tensor]) -> Iterator[None]:
         for parameter in parameters:
             parameter.grad = None
         torch.clear_autocast_cache()
-        yield
+        yield state
 
 
 @contextmanager
-def model_preserved(model: ModelIndex) -> Iterator[None]:
-    """Put a model's buffers, attributes and metrics back at the end of a block."""
+def model_preserved(model: ModelIndex) -> Iterator[SavedReachable]:
+    """Put a model's buffers, metrics and Python state back at the end of a block."""
     buffers = SavedBuffers(model)
     buffers.capture()
     # FSDP keeps its own books of what is gathered, and these must not be rewound behind its back.
     is_sharded = model.is_sharded
     modules = model.custom_modules + model.metrics if is_sharded else model.modules
-    parts: list[Saved] = [SavedContainers(modules, with_private=not is_sharded), *map(SavedMetric, model.metrics)]
-    parts.append(ModuleState(model))
+    state = SavedReachable(modules, with_private=not is_sharded)
+    parts: list[Saved] = [state, *map(SavedMetric, model.metrics), ModuleState(model)]
+    parts.append(RandomState.capture(model.device, state.generators))
     try:
-        yield
+        yield state
     finally:
         restore_all([*parts, buffers])
         model.reshard()

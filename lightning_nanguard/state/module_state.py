@@ -3,7 +3,8 @@
 | What gets its value back | Skip | Retry and replay | Rollback |
 |---|---|---|---|
 | A tensor, array or number in a plain object, such as a running normaliser | yes | yes | yes |
-| A module's own attribute | if it turned NaN | yes | no |
+| A module's own NumPy array | yes | yes | no |
+| Any other attribute of a module | if it turned NaN | yes | no |
 | The length of a module's list | no | retry | no |
 
 Counters move on after a skip, but an RNN's carried state would fail every later step. The containers and iterators of
@@ -11,7 +12,7 @@ plain objects are never touched: those are queues, caches and sources of data.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from numbers import Number
 from typing import Any
@@ -36,30 +37,38 @@ class ModuleState:
         held = (value for _, values in self.attributes for value in values.values()) if with_lists else ()
         self.lists = [(value, len(value)) for value in held if type(value) is list]
         self._objects: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._room = MAX_COPIED_BYTES
+        self._arrays = self._copies_of(model.held_arrays())
         self._contents: list[tuple[Any, Any]] = []
-        room = MAX_COPIED_BYTES
         for _, owner in model.held_objects() if model.may_hold_objects else ():
             attributes = vars(owner)
             self._objects.append((attributes, attributes.copy()))
-            for value in attributes.values():
-                if _can_copy(value) and value.nbytes <= room:
-                    room -= value.nbytes
-                    with suppress(RuntimeError):  # the output of a CUDA graph that has run again since
-                        self._contents.append((value, value.clone() if isinstance(value, Tensor) else copy.copy(value)))
+            self._contents += self._copies_of(attributes.values())
+
+    def _copies_of(self, values: Iterable[Any]) -> list[tuple[Any, Any]]:
+        copies = []
+        for value in values:
+            if _can_copy(value) and value.nbytes <= self._room:
+                self._room -= value.nbytes
+                with suppress(RuntimeError):  # the output of a CUDA graph that has run again since
+                    copies.append((value, value.clone() if isinstance(value, Tensor) else copy.copy(value)))
+        return copies
 
     def restore(self) -> None:
         """Restore what a skip does."""
         for module, before in self.attributes:
             for name, value in before.items():
                 now = vars(module).get(name)
-                if now is not value and holds_nan(now) and not holds_nan(value, if_unreadable=True):
+                if now is not value and (is_array(value) or (holds_nan(now) and not holds_nan(value, True))):
                     vars(module)[name] = value
+        _write_back(self._arrays)
         self.roll_back()
 
     def rewind(self) -> None:
         """Restore what a step needs in order to run again."""
         for module, before in self.attributes:
             vars(module).update(before)
+        _write_back(self._arrays)
         self.roll_back()
 
     def roll_back(self) -> None:
@@ -70,12 +79,16 @@ class ModuleState:
                     del attributes[name]
                 elif name in before and _is_state_or_none(value) and _is_state_or_none(before[name]):
                     attributes[name] = before[name]
-        for value, contents in self._contents:
-            with suppress(RuntimeError):
-                if isinstance(value, Tensor):
-                    overwrite(value, contents)
-                elif value.shape == contents.shape:
-                    value[...] = contents
+        _write_back(self._contents)
+
+
+def _write_back(copies: list[tuple[Any, Any]]) -> None:
+    for value, contents in copies:
+        with suppress(RuntimeError):
+            if isinstance(value, Tensor):
+                overwrite(value, contents)
+            elif value.shape == contents.shape:
+                value[...] = contents
 
 
 def is_state(value: object) -> bool:

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from lightning_nanguard._compat.torch import version_of
 from lightning_nanguard.base.model import ModelIndex
-from lightning_nanguard.base.tensors import LARGE_BYTES, can_be_nonfinite, is_large_block
+from lightning_nanguard.base.tensors import LARGE_BYTES, can_be_compared, can_be_nonfinite, is_large_block
 from lightning_nanguard.state.buffers import SavedBuffers
 
 REVIEW_EVERY = 100
 """Torch doesn't count a write through ``.data``. So the contents are compared after one step, and then this often."""
 _FEWEST_ELEMENTS = LARGE_BYTES // 16  # a quick test that small buffers fail, whatever their dtype
+_STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 _COLUMNS = 509  # a prime, so that moving rows of any usual length changes the sums
 
 
@@ -50,6 +51,10 @@ class _StillBuffer:
         return self.copy.to(self.tensor.device)
 
 
+def _is_equal(buffer: Tensor, copy: Tensor) -> bool:
+    return not can_be_compared(buffer) or (buffer.dtype == copy.dtype and torch.equal(buffer, copy))
+
+
 def _writes_to(tensor: Tensor) -> tuple[int, int]:
     return 0 if tensor.is_inference() else version_of(tensor), tensor.data_ptr()
 
@@ -65,6 +70,26 @@ class RunBuffers(SavedBuffers):
         self._just_replaced: set[str] = set()
         self._lost: list[str] = []
         self._captures = 0
+        self._unwritten: list[tuple[int, Tensor, int]] = []
+        """The position, tensor and version of each buffer that no step has been seen to write."""
+
+    def capture(self) -> None:
+        super().capture()
+        written = self.model.buffers_that_steps_write
+        self._unwritten = [
+            (i, buffer, version_of(buffer))
+            for i, (module, key, buffer) in enumerate(self._slots)
+            if key not in _STATISTICS and (id(module), key) not in written
+            if buffer is not None and not buffer.is_inference()
+        ]
+
+    def notice_writes(self, compares: bool = False) -> None:
+        """Note which buffers the running step has written. A write through ``.data`` shows only if it ``compares``."""
+        for i, buffer, version in self._unwritten:
+            module, key, _ = self._slots[i]
+            is_written = getattr(module, key, None) is not buffer or version_of(buffer) != version
+            if is_written or (compares and i in self._copies and not _is_equal(buffer, self._copies[i])):
+                self.model.buffers_that_steps_write.add((id(module), key))
 
     def _find_still(self, live: list[Tensor | None]) -> set[int]:
         large = [
@@ -113,6 +138,8 @@ class RunBuffers(SavedBuffers):
     def before_drop(self) -> None:
         """Get ready to restore the buffers of a dropped step, and say which ones that will miss."""
         self.notice_changes()
+        self.notice_writes(compares=True)
+        self._unwritten = []  # restoring them is a write too
         while self._lost:
             self.on_lost(self._lost.pop())
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from lightning_nanguard._compat.torch import WRAPPED_CHILDREN, buffers_of, reapply_pruning, tree_leaves
 from lightning_nanguard.base.host import Host
-from lightning_nanguard.base.model import parameters_of, with_inner_optimizers
+from lightning_nanguard.base.model import ModelIndex, parameters_of, with_inner_optimizers
 from lightning_nanguard.base.saved import restore_all
+from lightning_nanguard.base.tensors import can_be_compared
 from lightning_nanguard.state.copies import SavedOptimizers, SavedTensors, TensorCopy, Vault, bring_back, size_on_cpu
 from lightning_nanguard.state.frozen import FrozenWeights
 from lightning_nanguard.state.module_state import ModuleState
@@ -53,10 +54,10 @@ class Snapshot:
             copy.write_into(tensor)
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
-        """Give the model this snapshot's weights and buffers for a replay. Frozen ones stay where they are."""
+    def lent(self, only: Collection[str] | None = None) -> Iterator[None]:
+        """Give the model this snapshot's weights and buffers, or ``only`` some. Frozen ones stay where they are."""
         unchanged = () if self._frozen is None else self._frozen.unchanged()
-        pairs = self._model.pairs(self._model.by_name.keys() - unchanged)
+        pairs = self._model.pairs(set(self._model.by_name if only is None else only).difference(unchanged))
         swapped = []
         try:
             for copy, tensor in {id(pair[0]): pair for pair in pairs}.values():
@@ -87,7 +88,7 @@ class _SavedModel:
         self.state = ModuleState(host.model)
         self.state.attributes.clear()  # a rollback leaves them, and they may hold activations
         self.by_name = vault.keep(named_tensors(host))
-        self.buffers = [(table, vault.keep(dict(table.items()))) for table in map(buffers_of, _modules(host)) if table]
+        self.buffers = [(m, vault.keep(dict(buffers_of(m).items()))) for m in _modules(host) if buffers_of(m)]
 
     def restore(self) -> None:
         model = self.host.model
@@ -96,11 +97,10 @@ class _SavedModel:
         for copy, parameter in self.pairs(model.parameters):
             if parameter is not copy.original():  # it has taken the place, as in `self.mean = nn.Parameter(...)`
                 copy.write_into(parameter)
-        for table, kept in self.buffers:
-            present = dict(table.items())  # TorchScript's tables are no dicts
+        for module, kept in self.buffers:
             for key, copy in kept.items():
-                if not _is_pruning_mask(key, present):
-                    table[key] = bring_back(copy)
+                if not _is_pruning_mask(model, module, key):
+                    buffers_of(module)[key] = bring_back(copy)
         self.state.roll_back()
         reapply_pruning(model.modules)
         torch.clear_autocast_cache()
@@ -120,12 +120,17 @@ class _SavedScaler:
         self.scaler.load_state_dict(self.state)
 
 
-def _is_pruning_mask(key: str, present: dict[str, Any]) -> bool:
-    """Recognise a mask of zeros and ones, or one that has been removed. A pruning round outlives a rollback."""
-    if "mask" not in key:
+def _is_pruning_mask(model: ModelIndex, module: nn.Module, key: str) -> bool:
+    """Recognise zeros and ones that no step writes, or a buffer that was removed. Pruning outlives a rollback."""
+    if id(module) not in model.module_names or (id(module), key) in model.buffers_that_steps_write:
         return False
-    mask = present.get(key)
-    return key not in present or (isinstance(mask, Tensor) and not mask.is_sparse and bool(mask.eq(mask.bool()).all()))
+    present = dict(buffers_of(module).items())  # TorchScript's tables are no dicts
+    if key not in present:
+        return True
+    mask = present[key]
+    if hasattr(module, "reset_running_stats") or mask is None or not can_be_compared(mask):
+        return False
+    return mask.numel() > 1 and bool(mask.eq(mask.bool()).all())
 
 
 def named_tensors(host: Host) -> dict[str, Tensor]:

@@ -48,7 +48,7 @@ def test_silenced_lightning_stays_silent(package, is_first):
     assert run_python("-c", "\n".join(script)).stderr.count("GPU available") == 1
 
 
-@pytest.mark.could_not("write to", "send an alert")
+@pytest.mark.could_not("write to", "send an alert", "log to")
 def test_failed_alert_does_not_kill_the_shared_tensorboard_writer():
     def fill_disk(trainer, model):
         trainer.logger.experiment.flush()

@@ -330,10 +330,35 @@ def test_one_spike_in_300_noisy_steps(spikes):
 
 
 @pytest.mark.parametrize("action", ["auto", "skip", "rollback"])
-def test_lasting_shift_becomes_the_new_normal(action):
+def test_lasting_shift_becomes_the_new_normal(action, caplog):
     guard = NaNGuard(spikes=True, action=action)
     fit(Noisy(), noisy_batches(lambda i: 20 if i >= 210 else 1), guard)
     assert [incident.batch_idx for incident in guard.incidents] == list(range(210, 215))
+    assert "as the new normal" in caplog.text
+    assert action == "rollback" or {incident.outcome for incident in guard.incidents} == {"skipped"}
+
+
+def test_spikes_from_damaged_weights_are_rolled_back():
+    guard, damage = NaNGuard(spikes=True), At([209], lambda _, model: next(model.parameters()).add_(50))
+    fit(Noisy(), noisy_batches(lambda i: 1), guard, damage)
+    assert [incident.outcome for incident in guard.incidents] == ["skipped"] * 4 + ["rolled_back"]
+
+
+@pytest.mark.parametrize("write", ["in place", "through data", "replaced"])
+def test_buffer_is_restored_if_steps_write_it_and_not_if_it_is_pruned_between_them(write):
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            if write == "replaced":
+                self.seen_mask = self.seen_mask.clone()
+            (self.seen_mask.data if write == "through data" else self.seen_mask)[batch_idx] = 1
+            return super().training_step(batch, batch_idx)
+
+    model = Model()
+    model.register_buffer("seen_mask", torch.zeros(4))
+    model.register_buffer("alive", torch.ones(2))
+    pruning = At([1], lambda _, model: model.alive[:1].zero_())
+    fit(model, make_batches(4, [3]), NaNGuard(action="rollback"), pruning)
+    assert (model.seen_mask.tolist(), model.alive.tolist()) == ([0] * 4, [0, 1])
 
 
 def test_resume_keeps_the_records_and_takes_new_arguments():

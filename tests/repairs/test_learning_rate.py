@@ -112,10 +112,11 @@ def test_bad_data_never_cuts_the_rate(bad, scale):
 def test_no_run_cuts_for_ever():
     class Doomed(Regression):
         def on_train_batch_end(self, *args):
-            self.net.weight.data *= 1.3
+            if self.global_step > 2 * len(guard.incidents):  # each cut seems to help a little
+                self.net.weight.data *= 3
 
     guard = NaNGuard(**RATE)
-    fit(Doomed("healthy"), batches(140), guard)
+    fit(Doomed("healthy"), batches(80), guard)
     assert [incident.check for incident in guard.incidents] == ["divergence"] * MAX_CUTS
 
 
@@ -161,3 +162,15 @@ def test_cnn_on_real_digits_whose_warm_up_goes_too_high():
         fit(model := Digits(), data, *guards)
         accuracies.append((model.net(images[1500:]).argmax(1) == labels[1500:]).float().mean().item())
     assert accuracies[0] < 0.2 < 0.85 < accuracies[1]
+
+
+def test_cut_that_does_not_help_is_taken_back(caplog):
+    class Surging(Regression):
+        def loss(self, batch):
+            error = super().loss(batch)
+            return error + (4.0 ** min(max(self.global_step - 30, 0), 4) - 1)
+
+    guard, model = NaNGuard(**RATE, diagnose=False), Surging("healthy")
+    fit(model, batches(120), guard)
+    assert "took its last cut of the learning rate back" in caplog.text
+    assert (len(guard.incidents), model.rates[-1]) == (1, model.rates[0])

@@ -11,7 +11,7 @@ from lightning_nanguard._compat import lightning as compat
 from lightning_nanguard._compat.patching import wrapped
 from lightning_nanguard.base.batch_copies import copy_for_replay
 from lightning_nanguard.checks.window import MicroBatch
-from lightning_nanguard.rerun.attributes import SavedContainers
+from lightning_nanguard.rerun.reachable import SavedReachable
 
 _HOOKS_IN_THE_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
 
@@ -58,6 +58,6 @@ class SecondRun:
 
 def _without_counting(owner: Any, hook: Callable[..., None], *args: Any) -> None:
     """Run a hook that has seen this batch before. It may edit the gradients, but must not count the batch twice."""
-    saved = SavedContainers([owner], with_private=not isinstance(owner, nn.Module))
+    saved = SavedReachable([owner], with_private=not isinstance(owner, nn.Module))
     hook(*args)
     saved.restore()

@@ -17,6 +17,7 @@ from lightning_nanguard._compat import transformers as compat
 from lightning_nanguard._compat.frameworks import serving
 from lightning_nanguard._compat.loaders import batches_delivered, record_indices, recorded_indices, stop_recording
 from lightning_nanguard._compat.patching import do_nothing, patched, wrapped
+from lightning_nanguard.adapters.transformers.checkpoints import Checkpoints
 from lightning_nanguard.adapters.transformers.host import TrainerStep, TransformersHost
 from lightning_nanguard.base.batch_copies import copy_for_replay
 from lightning_nanguard.base.draws import Draw
@@ -45,6 +46,7 @@ class TransformersAdapter:
         self._last_figures: tuple[Any, Any] = (None, None)
         """The gradient norm and learning rate of the latest update."""
         self._saved_step: int | None = None
+        self._checkpoints = Checkpoints()
 
     def run(self, run_epoch: Callable[..., None], **arguments: Any) -> None:
         """Run all the epochs that are left, given the Trainer's arguments for the first."""
@@ -200,5 +202,5 @@ class TransformersAdapter:
     def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._saved_step = self.host.global_step
         self.trainer.state.stateful_callbacks[STATE_KEY] = self.ledger.state_dict() | {"windows": self.host.windows}
-        with self.gate.own_rates():
+        with self.gate.own_rates(), self._checkpoints.saving(self._saved_step):
             original(*args, **kwargs)

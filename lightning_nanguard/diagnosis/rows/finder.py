@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +18,7 @@ from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.diagnosis.findings import RowBasis, Rows, Sample
 from lightning_nanguard.diagnosis.rows.layout import Layout, guess_layout, layout_by_example, stacked_layout
 from lightning_nanguard.diagnosis.rows.mixers import SampleMixer, TensorMixer
-from lightning_nanguard.diagnosis.rows.samples import Samples
+from lightning_nanguard.diagnosis.rows.samples import RowMatcher, Samples
 from lightning_nanguard.diagnosis.rows.search import RowSearch
 from lightning_nanguard.rerun.replay import Attempt
 from lightning_nanguard.rerun.replayer import Replayer
@@ -107,7 +108,7 @@ class RowFinder:
     def recall(self, positions: Sequence[int]) -> Rows:
         """Name samples that are known to be bad, without a search."""
         rows = list(positions)
-        if self.samples is not None and self.layout is not None:
+        if self.samples is not None and self.layout is not None and any(self._position_of(row) != row for row in rows):
             by_position = {self._position_of(row): row for row in range(self.layout.size)}
             rows = [by_position.get(position, position) for position in positions]
         return self._named(Rows(RowBasis.KNOWN_BAD, tuple(rows), are_in_drawn_order=self.layout is None), positions)
@@ -150,8 +151,14 @@ class RowFinder:
             return row
         if self.samples is not None and self.layout is not None:
             with self._asking_loader():
-                return self.samples.position_of(row, self.batch, self.layout)
+                return self._matcher.position_of(row)
         return None
+
+    @cached_property
+    def _matcher(self) -> RowMatcher:
+        assert self.samples is not None
+        assert self.layout is not None
+        return RowMatcher(self.samples, self.batch, self.layout)
 
     def _named(self, found: Rows, positions: Sequence[Any] | None) -> Rows:
         """Add to each row what leads to its sample: the index, and the ids that the batch carries."""
