@@ -43,10 +43,10 @@ def stored_part(parameter: Any) -> Tensor:
 
 
 @cache
-def is_machinery(module: str | None, with_python: bool = True) -> bool:
+def is_machinery(module: str | None) -> bool:
     """Say whether a Python module, given by its name, is part of a framework or of the standard library."""
     package = (module or "").partition(".")[0]
-    return package in _MACHINERY or (with_python and package in sys.stdlib_module_names)
+    return package in _MACHINERY or package in sys.stdlib_module_names
 
 
 def is_plain_object(value: object) -> bool:

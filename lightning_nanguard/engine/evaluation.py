@@ -109,7 +109,9 @@ class Evaluation:
             self._good = batch
             return
         self._model.refresh()
-        scene = Scene(model=self._model, step=step, window=[batch], parameters=(), is_alone=True, good=self._good)
+        scene = Scene(
+            model=self._model, step=step, window=[batch], parameters=(), is_alone=True, is_in_run=True, good=self._good
+        )
         replayer, failure = Replayer(scene, on_error=self._reporter.failed), Failure(sign=bad[1], index=0)
         diagnosis = replace(self._investigator.diagnose(replayer, failure), rank=self._reporter.rank)
         incident = incident_of(

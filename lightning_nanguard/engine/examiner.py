@@ -58,6 +58,7 @@ class Examiner:
             step=update.window[index].step or host.step_for_replay(),
             window=update.window,
             index=index,
+            is_in_run=True,
             parameters=host.parameters_in_step(update.optimizer) or list(host.model.parameters.values()),
             backward=host.backward_in_replay,
             rewind=update.savepoint.rewind_for_replay,

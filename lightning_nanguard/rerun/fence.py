@@ -91,6 +91,7 @@ _WRITES: dict[tuple[str, str], Callable[..., Any]] = {
     ("io", "open"): _open,
     ("os", "open"): _open_descriptor,
     **{("os", name): do_nothing for name in ("remove", "unlink", "rename", "replace", "mkdir", "rmdir")},
+    ("logging", "Logger.handle"): do_nothing,
     ("torch", "save"): _save,
     ("torch.utils.tensorboard", "FileWriter.add_event"): do_nothing,
     ("tensorboardX", "FileWriter.add_event"): do_nothing,
@@ -106,7 +107,7 @@ _CONTACTS: dict[tuple[str, str], Callable[..., Any]] = {
 
 @contextmanager
 def fenced(files: Iterable[io.IOBase] = (), allows_contacts: bool = False) -> Iterator[None]:
-    """Discard what this thread writes to new files, to TensorBoard and to these open ``files`` during a block."""
+    """Discard what this thread writes to new files, logs, TensorBoard and these open ``files`` during a block."""
     thread = threading.get_ident()
 
     def on_this_thread(stand_in: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +126,7 @@ def fenced(files: Iterable[io.IOBase] = (), allows_contacts: bool = False) -> It
                 if file.writable():
                     stack.enter_context(wrapped(file, "write", partial(on_this_thread, _write)))
                     stack.enter_context(wrapped(file, "writelines", partial(on_this_thread, do_nothing)))
-                else:
+                if file.readable():
                     stack.callback(file.seek, file.tell())
         yield
 

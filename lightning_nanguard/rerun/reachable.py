@@ -28,7 +28,7 @@ from lightning_nanguard.rerun.fence import Fence, cannot_be_undone
 MAX_OBJECTS = 100_000
 """The containers and objects that are saved. Those inside large containers come last."""
 MAX_ARRAY_BYTES = 64 * 2**20
-"""A larger NumPy array is not copied, but made read-only for the replay."""
+"""NumPy arrays are copied up to this total. The rest are made read-only for the replay, where NumPy allows that."""
 
 _LARGE = 1000
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
@@ -48,7 +48,7 @@ class SavedReachable:
         self._undo: list[Callable[[], object]] = []
         self._large_arrays: list[Any] = []
         self._to_fence: list[tuple[Any, Any, Any]] = []
-        self._with_private = with_private
+        self._with_private, self._room = with_private, MAX_ARRAY_BYTES
         self._seen: dict[int, Any] = {}
         self._in_other_threads = _held_by_other_threads()
         self._roots = set(map(id, modules))
@@ -65,6 +65,8 @@ class SavedReachable:
         for container, key, value in self._to_fence:
             _base_of(type(container)).__setitem__(container, key, Fence(value))  # restore takes it out again
         for values in self._large_arrays:
+            if type(values.base) is type(values):  # a slice of a memmap unlocks only while the whole is unlocked
+                continue
             values.flags.writeable = False
             stack.callback(values.setflags, write=True)
 
@@ -146,11 +148,16 @@ class SavedReachable:
     def _save_array(self, values: Any) -> None:
         if not values.flags.writeable:
             return
-        # NumPy would refuse to unlock a view of a tensor again.
-        if values.nbytes > MAX_ARRAY_BYTES and (values.flags.owndata or type(values).__name__ == "memmap"):
+        if values.nbytes <= self._room:
+            self._room -= values.nbytes
+            self._undo.append(partial(_write_back, values, copy.copy(values)))
+        elif values.flags.owndata or type(values).__name__ == "memmap":  # a view might not unlock again
             self._large_arrays.append(values)
-        else:
-            self._undo.append(partial(values.__setitem__, ..., copy.copy(values)))
+
+
+def _write_back(values: Any, before: Any) -> None:
+    if values.tobytes() != before.tobytes():  # it may be a file, or another process's memory too
+        values[...] = before
 
 
 def _base_of(kind: type) -> Any:
@@ -163,11 +170,11 @@ def _base_of(kind: type) -> Any:
 def _keeps_users_state(kind: Any) -> bool:
     if cannot_be_undone(kind) or issubclass(kind, Tensor | type):
         return False
-    if issubclass(kind, Dataset | SimpleNamespace | argparse.Namespace):
-        return True
-    frameworks = [base for base in kind.__mro__ if is_machinery(base.__module__, with_python=False)]
+    if any(base.__module__.startswith("lightning_nanguard") for base in kind.__mro__):
+        return False
     is_wrapped_container = kind.__module__ == "collections"  # UserDict and its like
-    return not frameworks and (is_wrapped_container or not is_machinery(kind.__module__))
+    is_plain = is_wrapped_container or issubclass(kind, Dataset | SimpleNamespace | argparse.Namespace)
+    return is_plain or not is_machinery(kind.__module__)
 
 
 @cache

@@ -200,7 +200,8 @@ class _Replay:
         with sandbox(scene.model, scene.parameters) as state, ExitStack() as stack:
             self.files = state.files + files_named_by((micro.step or scene.step).function)
             scene.rewind()
-            state.fence_off(stack)  # after the rewind, which brings the attributes of the step's start back
+            if scene.is_in_run:
+                state.fence_off(stack)  # after the rewind, which brings the attributes of the step's start back
             if change := with_float64_weights if request.in_float64 else request.change:
                 self.result.observed = stack.enter_context(change(scene))
             for earlier in scene.window[: scene.index] if request.with_earlier_batches else ():
@@ -257,7 +258,8 @@ class _Replay:
     def _run_step(self, micro: MicroBatch, batch: Any, mode: ReplayMode, backward: Backward) -> None:
         room = self.scene.room_on_cpu
         offloading = activations_on_cpu(mode.made_by, room) if room else nullcontext()
-        with fenced(self.files), offloading, mode, self.interruptible():
+        fence = fenced(self.files) if self.scene.is_in_run else nullcontext()
+        with fence, offloading, mode, self.interruptible():
             (micro.step or self.scene.step)(batch, micro.position.batch_idx, backward, micro is self.scene.window[-1])
 
     def _backward(self, loss: Tensor | BadOutput, *args: Any, **kwargs: Any) -> None:

@@ -35,6 +35,8 @@ class Scene:
     """The type of the error that the live step raised, if it did."""
     is_alone: bool = False
     """Whether the other ranks take no part, so that a replay must end at its first collective."""
+    is_in_run: bool = False
+    """Whether a run goes on after the replay. If not, this may be the step's first call, which needs its files."""
     usual_inputs: Collection[UsualInput] = ()
     usual_infinities: Collection[str] = ()
     """The buffers and attributes that held an infinity when a step was good."""

@@ -1,6 +1,7 @@
 """A replay leaves no mark on anything that the model can reach, nor on any file."""
 
 import csv
+import logging
 import random
 from collections import Counter, UserDict, deque
 from dataclasses import dataclass
@@ -9,13 +10,14 @@ from pathlib import Path
 from queue import Queue
 from types import SimpleNamespace
 
+import lightning as L
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torchmetrics import CatMetric, SumMetric
 
-from lightning_nanguard import LoopGuard, NaNGuard
+from lightning_nanguard import LoopGuard, NaNGuard, diagnose
 from lightning_nanguard.rerun import reachable
 from tests.support.helpers import Net, fit, loader, make_batches, make_trainer
 
@@ -106,13 +108,13 @@ class Keeper(Net):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_all_that_can_be_observed_is_as_without_diagnosis(seed):
-    def observed(diagnose):
-        model, guard = Keeper(seed), NaNGuard(diagnose=diagnose)
+    def observed(diagnoses):
+        model, guard = Keeper(seed), NaNGuard(diagnose=diagnoses)
         batches = make_batches(4, [1 + seed % 3], ["forward", "backward"][seed % 2])
         trainer = fit(model, batches, guard, val=make_batches(2, [1], "forward"), num_sanity_val_steps=0)
         trainer.predict(model, loader(make_batches(3, [1], "forward")))
         ops = [incident.culprit and incident.culprit.op for incident in (*guard.incidents, *guard.eval_incidents)]
-        assert list(map(bool, ops)) == [diagnose] * 3
+        assert list(map(bool, ops)) == [diagnoses] * 3
         states = {name: read(model.state(name)) for name, (_, _, read) in STATES.items()}
         return states, model.calls, model.head.weight.tolist(), torch.rand(1).item()
 
@@ -211,3 +213,26 @@ def test_unrelated_error_that_comes_twice_is_not_blamed_on_a_harmless_nan():
     guard = LoopGuard(model, torch.optim.SGD(model.parameters(), 0.1))
     with pytest.raises(OSError, match="busy"):
         guard.backward(loss_fn, -torch.ones(1, 2))
+
+
+def test_callback_that_the_model_holds_and_its_log_are_as_before(caplog):
+    class Collector(L.Callback):
+        def __init__(self):
+            self.seen = []
+
+    def collect(model):
+        model.collector.seen.append(1)
+        logging.getLogger("users").warning("a line")
+
+    assert predict(collect, collector=(collector := Collector())).culprit.op == "sqrt"
+    assert (len(collector.seen), caplog.text.count("a line")) == (3, 3)
+
+
+def test_replay_outside_a_run_may_write_files():
+    def loss_fn(batch):
+        Path("compiled").write_text("a kernel")
+        return model(batch).sum().log()
+
+    model = nn.Linear(1, 1, bias=False)
+    assert diagnose(model, loss_fn, torch.zeros(1)).culprit.op == "log"
+    assert Path("compiled").exists()
