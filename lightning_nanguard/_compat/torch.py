@@ -203,6 +203,11 @@ MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 """The attributes that every module has: its tables of parameters, buffers, children and hooks."""
 
 
+def is_in_function_transform() -> bool:
+    """Say whether the caller runs under ``vmap``, ``grad`` or another of ``torch.func``'s transforms."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def scripting_past_wrappers() -> AbstractContextManager[None]:
     """Return a context in which TorchScript compiles the methods that the guard has wrapped as they were."""
 

@@ -1,7 +1,9 @@
 """``nanguard run``: running an unedited script as Python would, with the guard that suits it."""
 
+import builtins
 import os
 import runpy
+import shutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -24,11 +26,11 @@ NOTHING_GUARDED = (
 
 def run(command: Sequence[str], is_module: bool, options_file: str | None, trace: bool) -> int:
     """Run a script or module with its arguments, and return its exit status, unless it raises ``SystemExit``."""
-    target = command[0]
+    target = command[0] if is_module or os.path.isfile(command[0]) else _on_path(command[0])
     setting = os.environ.get("NANGUARD", "")
     options_file = options_file or (setting if os.path.isfile(setting) else None)
     options = Options() if options_file is None else read_options(options_file)
-    sys.argv = list(command)
+    sys.argv = [target, *command[1:]]
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
     if is_module and find_spec(target.partition(".")[0]) is None:
         raise ValueError(f"There is no module named {target}.")
@@ -45,6 +47,15 @@ def run(command: Sequence[str], is_module: bool, options_file: str | None, trace
     return 0
 
 
+def _on_path(name: str) -> str:
+    """Return the file of a Python program on ``PATH``, such as one that pip has installed, or else the name itself."""
+    if (path := shutil.which(name)) is not None:
+        with open(path, "rb") as program:
+            if program.read(2) == b"#!" and b"python" in program.readline():
+                return path
+    return name
+
+
 def _run_as_main(target: str, is_module: bool) -> None:
     if is_module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
@@ -52,6 +63,7 @@ def _run_as_main(target: str, is_module: bool) -> None:
     path = os.path.abspath(target)  # runpy would leave it relative, and put __main__ back while threads still run
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__file__=path, __loader__=SourceFileLoader("__main__", path), __cached__=None)
+    vars(main).update(__builtins__=builtins, __annotations__={})
     exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
 
 

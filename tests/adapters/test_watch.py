@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_nanguard import LoopGuard, watch
+from lightning_nanguard.adapters.watch.discovery import LiveObjects
 from tests.support.boards import alerts_in, events_in
 from tests.support.helpers import NAN, Net, assert_identical, is_finite, make_batches, spoil, without
 from tests.support.hosts import Loop, WatchedLoop
@@ -366,3 +368,65 @@ def rank_skips_a_sharded_step(rank):
 @pytest.mark.long
 def test_two_ranks_with_a_sharded_model():
     on_two_ranks(rank_skips_a_sharded_step)
+
+
+def test_tracing_and_function_transforms_pass_straight_through():
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)), torch.randn(3, 4)
+    with watch(model, torch.optim.Adam(model.parameters())):
+        traced, by_row = torch.jit.trace(model, x), torch.func.vmap(torch.func.jacrev(model))(x)
+    assert torch.equal(traced(x), model(x))
+    assert torch.equal(by_row, torch.func.vmap(torch.func.jacrev(model))(x))
+
+
+def test_closure_runs_to_its_end_before_its_step_is_dropped():
+    finished = []
+
+    def step(model, optimizer, batch):
+        def closure():
+            optimizer.zero_grad()
+            (loss := model.loss(batch)).backward()
+            finished.append(loss)
+            return loss
+
+        optimizer.step(closure)
+
+    _, incidents = train(make_batches(3, [1]), step)
+    assert (len(finished), [incident.outcome for incident in incidents]) == (3, ["skipped"])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_pass_without_gradients_before_the_step_costs_no_rollback(mode):
+    def step(model, optimizer, batch):
+        with mode():
+            model(batch)
+        plain_step(model, optimizer, batch)
+
+    assert [incident.outcome for incident in train(make_batches(4, [2]), step)[1]] == ["skipped"]
+
+
+def test_step_is_guarded_while_another_thread_is_inside_the_model():
+    is_inside, may_leave = threading.Event(), threading.Event()
+
+    def wait_inside(*_):
+        if threading.current_thread() is not threading.main_thread():
+            is_inside.set()
+            may_leave.wait(30)
+
+    def step(model, optimizer, batch):
+        if batch is not batches[-1]:
+            return plain_step(model, optimizer, batch)
+        model.head.register_forward_pre_hook(wait_inside)
+        (actor := threading.Thread(target=torch.no_grad()(model), args=[batches[0]])).start()
+        is_inside.wait(30)
+        plain_step(model, optimizer, batch)
+        may_leave.set()
+        return actor.join()
+
+    batches = make_batches(3, [2])
+    assert [incident.outcome for incident in train(batches, step)[1]] == ["skipped"]
+
+
+def test_compiled_wrapper_of_the_model_is_found():
+    model = Net()
+    compiled = torch.compile(model, backend="eager")
+    assert LiveObjects().model_of([torch.optim.SGD(model.parameters())]) is compiled

@@ -173,3 +173,12 @@ def test_under_torchrun():
     loopback = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     run_python("-m", "torch.distributed.run", *loopback, "-m", "lightning_nanguard", "run", "train.py")
     assert [(i["culprit"]["rank"], i["culprit"]["rows"]) for i in incidents()] == [(1, [6])]
+
+
+def test_python_program_on_the_path_runs_with_pythons_own_globals(monkeypatch):
+    Path("bin").mkdir()
+    program = Path("bin", "trainer").resolve()
+    program.write_text(f"#!{sys.executable}\nimport sys\nprint(sorted(globals()), __builtins__.__name__, sys.argv)")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
+    assert run_python("-m", "lightning_nanguard", "run", "trainer", "1").stdout == run_python(program, "1").stdout

@@ -73,6 +73,12 @@ class WatchAdapter:
         self.calls.append(Call(module, len(args), bool(kwargs), micro))
         return self.calls[-1]
 
+    def before_call_without_gradients(self) -> None:
+        """Begin the batch, since a pass in training mode changes buffers. Several ranks may not all make this one."""
+        if not self._is_in_batch and self.host.ranks.size == 1 and self.host.model.buffer_slots():
+            with torch.inference_mode(False):
+                self._begin_batch(is_together=True)
+
     def _random_state(self) -> RandomState:
         return RandomState.capture(self.host.model.device, self.host.model.generators, self._generators)
 
@@ -120,8 +126,6 @@ class WatchAdapter:
             fed = list(host.optimizers) if used or is_new else []
         if fed and not host.may_reduce_by_hand:
             self._record_batch(RecordedCalls(used, self._call_count <= MAX_CALLS), loss, fed)
-            if self.gate.is_in_closure:
-                self.gate.veto_if_bad(host.fed[0])
 
     def _record_batch(self, step: RecordedCalls, loss: Tensor | None, fed: list[Optimizer]) -> None:
         host = self.host
@@ -177,8 +181,15 @@ class WatchAdapter:
                 self.gate.veto_if_bad(optimizer)
             return do_step(watched)
 
+        def judged_closure() -> Any:
+            assert closure is not None
+            batches, loss = self.host.batches, closure()
+            if self.host.batches > batches:  # only now, since the loop may need all that its closure stores
+                self.gate.veto_if_bad(self.host.fed[0])
+            return loss
+
         try:
-            result = self.gate.step(optimizer, judged_step, closure)
+            result = self.gate.step(optimizer, judged_step, closure and judged_closure)
         finally:
             self._end_step()
         return torch.tensor(math.nan) if closure is not None and self.gate.step_was_skipped else result

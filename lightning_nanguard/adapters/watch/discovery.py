@@ -53,7 +53,8 @@ class LiveObjects:
         return next((root for root in roots if root is not model and ModelIndex(root).user_module is own), model)
 
     def _roots_holding(self, parameters: set[int]) -> list[nn.Module]:
-        modules = [module for module in self._of(nn.Module) if vars(module).keys() >= MODULE_BOOKKEEPING]
+        tables = MODULE_BOOKKEEPING - {"training"}  # torch.compile's wrapper has that as a property
+        modules = [module for module in self._of(nn.Module) if vars(module).keys() >= tables]
         inner = {id(child) for module in modules for child in module.children()}
         return [
             root

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nanguard._compat.loaders import record_indices, remember_loader, stop_recording
-from lightning_nanguard._compat.torch import is_compiled, is_joining
+from lightning_nanguard._compat.torch import is_compiled, is_in_function_transform, is_joining
 from lightning_nanguard.adapters.loop.adapter import split_closure
 from lightning_nanguard.adapters.watch.adapter import WatchAdapter
 from lightning_nanguard.adapters.watch.calls import ServedBatches
@@ -56,6 +57,8 @@ class Listener:
         self.traces_always, self.writer = traces_always, writer
         self.adapter: WatchAdapter | None = None
         self.is_busy = self.is_closed = False
+        self._thread: int | None = None
+        """The one that made the last backward pass. Others may use the model meanwhile, as an RL actor does."""
         self._served, self._trace = ServedBatches(), LiveTrace(self._trace_failed)
         self._steps_to_trace = self._traces = 0
         self._counts: dict[str, Any] = {"global_step": 0, "batches": 0}
@@ -95,7 +98,10 @@ class Listener:
             return None if self.adapter is None else self.adapter.engine.barrier(Barrier.CHECKPOINT)
 
     def stands_aside(self) -> bool:
-        """Say whether a graph is being captured, during which the loop's calls must only be passed on."""
+        """Say whether calls are being traced, transformed or captured in a graph, and must only be passed on."""
+        if torch.jit.is_tracing() or is_in_function_transform():
+            self._trace.pause()
+            return True
         if self.adapter is not None:
             is_capture = self.adapter.engine.stands_aside()
         elif is_capture := any(is_capturing(p.device) for o in self.optimizers for p in parameters_of(o)[:1]):
@@ -143,12 +149,17 @@ class Listener:
 
     def on_call(self, original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         adapter = self.adapter
+        if self._thread not in (None, get_ident()):
+            return original(module, *args, **kwargs)
         if is_replaying() or not (id(module) in adapter.host.model.module_names if adapter else self._trains(module)):
             return original(module, *args, **kwargs)
         self.is_busy = True  # without `_busy`, which would cost as much as the rest of this
         try:
             if not torch.is_grad_enabled():
-                if not module.training and not (adapter and adapter.calls):
+                if module.training and adapter is not None:
+                    with self._trace.paused():
+                        adapter.before_call_without_gradients()
+                elif not module.training and not (adapter and adapter.calls):
                     self._trace.pause()  # for the length of an evaluation
                 return original(module, *args, **kwargs)
             self._trace.pause()
@@ -173,6 +184,7 @@ class Listener:
     def on_backward(self, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if is_replaying():
             return original(tensors, *args, **kwargs)
+        self._thread = get_ident()
         with self._busy():
             with self._trace.paused():
                 adapter = self.adapter or self._attach()
