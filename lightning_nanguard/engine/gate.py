@@ -211,7 +211,10 @@ class _EarlyMovers:
 
     def before_step(self, optimizer: Optimizer) -> _SavedStep | None:
         """Save what the step will change, if this optimizer needs that."""
-        self._version = None if type(optimizer) in (Adam, AdamW, RMSprop, SGD) else _first_version(optimizer)
+        self._version = None
+        if type(optimizer) in (Adam, AdamW, RMSprop, SGD):
+            return None
+        self._version = _first_version(optimizer)
         if id(optimizer) not in self._moves_early:
             closure = inspect.signature(type(optimizer).step).parameters.get("closure")
             self._moves_early[id(optimizer)] = closure is not None and closure.default is inspect.Parameter.empty
