@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 PYTEST := "$(BIN)/python" -m pytest
 
-.PHONY: demo test test-long test-all lint bench soak test-deepspeed test-s3 test-libraries test-trl test-large test-pretrained test-oldest test-newest gpu packages screenshot
+.PHONY: demo test test-long test-all test-simulated lint bench soak test-deepspeed test-s3 test-libraries test-trl test-large test-pretrained test-oldest test-newest gpu packages screenshot
 
 $(VENV)/.nanguard-base:
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
@@ -21,14 +21,18 @@ demo: $(VENV)/.nanguard-with-demo
 	"$(BIN)/python" examples/demo.py
 
 BOTH_CORES := --numprocesses 2 --dist worksteal
+SIMULATED := $(PYTEST) $(BOTH_CORES) --simulated -k "sim and not simulated"
 test: $(VENV)/.nanguard-with-test
 	$(PYTEST) $(BOTH_CORES) -m "not slow and not long"
 
 test-long: $(VENV)/.nanguard-with-test
 	$(PYTEST) $(BOTH_CORES) -m "long and not slow"
-	$(PYTEST) $(BOTH_CORES) --simulated -k "sim and not simulated" tests/device tests/test_cases.py tests/test_promises.py
+	$(SIMULATED) tests/device tests/test_cases.py
 
 test-all: test test-long
+
+test-simulated: $(VENV)/.nanguard-with-test
+	$(SIMULATED) tests/test_promises.py
 
 lint: $(VENV)/.nanguard-with-lint
 	"$(BIN)/ruff" check .

@@ -103,6 +103,12 @@ _CONTACTS: dict[tuple[str, str], Callable[..., Any]] = {
     ("sqlite3", "connect"): partial(_abort, "opens a database"),
     ("h5py", "File.__init__"): partial(_abort, "opens an HDF5 file"),
 }
+# Seeking back would be no cure for a read, since a loader's workers may share the file's offset.
+_FILE_METHODS: dict[str, Callable[..., Any]] = {
+    "write": _write,
+    "writelines": do_nothing,
+    **dict.fromkeys(("read", "readinto", "readline", "seek", "truncate"), partial(_abort, "moves in an open file")),
+}
 
 
 @contextmanager
@@ -121,13 +127,10 @@ def fenced(files: Iterable[io.IOBase] = (), allows_contacts: bool = False) -> It
                 kind, _, name = path.rpartition(".")
                 owner = getattr(owner, kind) if kind else owner
                 stack.enter_context(wrapped_everywhere(owner, name, partial(on_this_thread, stand_in)))
-        for file in {id(file): file for file in files if file not in (sys.stdout, sys.stderr)}.values():
-            with suppress(OSError, ValueError):  # it is closed, or is a stream without a position
-                if file.writable():
-                    stack.enter_context(wrapped(file, "write", partial(on_this_thread, _write)))
-                    stack.enter_context(wrapped(file, "writelines", partial(on_this_thread, do_nothing)))
-                if file.readable():
-                    stack.callback(file.seek, file.tell())
+        for file in {id(file): file for file in files if file not in (sys.stdin, sys.stdout, sys.stderr)}.values():
+            for name, stand_in in _FILE_METHODS.items():
+                if hasattr(file, name):
+                    stack.enter_context(wrapped(file, name, partial(on_this_thread, stand_in)))
         yield
 
 

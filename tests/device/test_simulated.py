@@ -199,8 +199,8 @@ def test_users_own_assert_is_foretold_and_explained(sim):
     assert "can't save the run if NaN reaches the nn.BCELoss" in sim.said[0]
 
 
-@simulated
 @pytest.mark.could_not("replay")
+@simulated
 def test_replay_that_runs_out_of_memory_proves_nothing(sim):
     model = Bare()
 

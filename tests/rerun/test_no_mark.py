@@ -180,6 +180,14 @@ def test_effect_that_cannot_be_held_back_ends_the_replay():
 
 
 @pytest.mark.could_not("replay")
+def test_open_file_is_not_read_any_further():
+    Path("lines").write_text("".join(f"{number}\n" for number in range(9)))
+    with open("lines") as file:
+        assert predict(lambda model: model.file.readline(), file=file).culprit is None
+        assert file.readline() == "3\n"
+
+
+@pytest.mark.could_not("replay")
 def test_large_array_is_locked_instead_of_copied(monkeypatch):
     monkeypatch.setattr(reachable, "MAX_ARRAY_BYTES", 8)
     assert predict(lambda model: model.tables[0].sum(), tables=[table := np.zeros(4)]).culprit.op == "sqrt"

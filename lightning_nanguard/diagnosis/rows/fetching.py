@@ -8,12 +8,12 @@ import gc
 import io
 import os
 import pickle
-import select
 import signal
 import stat
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
 import torch
@@ -39,7 +39,7 @@ def fetch(dataset: Any, indices: Sequence[Any]) -> list[Any]:
             if (child := os.fork()) == 0:
                 _fetch_and_exit(dataset, indices, pipe)
         try:
-            has_answered = select.select([answer], [], [], TIMEOUT_SECONDS)[0]
+            has_answered = wait([reading], TIMEOUT_SECONDS)
             data = answer.read() if has_answered else b""
         finally:
             os.kill(child, signal.SIGKILL)
