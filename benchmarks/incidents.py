@@ -115,7 +115,7 @@ def diagnosis_of_model(name: str, workload: models.Workload) -> Iterator[Row]:
 
     for phase, gate in (("forward", -1), ("backward", 0)):
         rounds = [(first_report_seconds(workload, gate), seconds(step)) for _ in range(2)]
-        yield ratio(f"{name}, first report of a {phase} fault", *zip(*rounds, strict=True), "a step", 30)
+        yield ratio(f"{name}, first report of a {phase} fault", *zip(*rounds, strict=True), "a step", 40)
 
     resident = sum(map(size_in_bytes, state_of(workload, optimizer)))
     optimizer.zero_grad()

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from lightning_nanguard.base import text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Check = Literal[
     "loss", "gradient", "grad_norm", "buffer", "parameter", "optimizer", "spike", "divergence", "metric", "prediction"
@@ -14,6 +14,7 @@ Check = Literal[
 Outcome = Literal["skipped", "rolled_back", "stopped", "raised", "warned", "repaired"]
 Stage = Literal["train", "validate", "test", "predict"]
 Phase = Literal["input", "parameter", "buffer", "forward", "backward", "grad_norm", "optimizer"]
+Blame = Literal["sample", "loader", "state", "weights", "precision", "code", "kernel"]
 _STAGES = {"validate": "validation", "test": "test", "predict": "prediction"}
 _VERBS = {
     "skipped": "skipped step",
@@ -37,7 +38,10 @@ class Culprit:
         line: That line. For a backward op, the forward line that made its node.
         tensor: The path of the input, parameter, buffer, plain attribute or optimizer state.
         rows: The guilty rows of the batch, where they are known for sure. They count samples.
-        samples: Those rows as indices into the loader's ``dataset``, where they are known for sure.
+        samples: Indices into the loader's ``dataset``, of samples that set the fault off whenever they are fetched.
+        sample_ids: The ids or texts that the batch carries for the guilty rows, unless their samples proved sound.
+        blame: What to change, if experiments could decide it. Only a culprit's first incident is sure to be tested.
+        sources: At most three fields of the batch or stored tensors from which the guilty element came.
         rank: The rank on which it was born.
         hint: The cause, and a fix.
         patch: A unified diff of one of your files. With it the bad step is finite, and a good batch gives the same loss
@@ -54,6 +58,9 @@ class Culprit:
     tensor: str | None = None
     rows: tuple[int, ...] | None = None
     samples: tuple[int, ...] | None = None
+    sample_ids: tuple[str, ...] = ()
+    blame: Blame | None = None
+    sources: tuple[str, ...] = ()
     rank: int = 0
     hint: str = ""
     patch: str | None = None
@@ -158,6 +165,8 @@ def title(culprit: Culprit) -> str:
     elif culprit.op is not None:
         owner = "" if culprit.module is None else f" of {culprit.module or 'the root module'}"
         name = f"{culprit.op}, in the {culprit.phase} pass{owner}"
+    elif culprit.tensor is None:
+        name = f"compiled code, in the {culprit.phase} pass" + (f" of {culprit.module}" if culprit.module else "")
     else:
         roles = {"input": "the input {}", "grad_norm": "the gradient of {}", "optimizer": "{}, in the optimizer's step"}
         name = roles.get(culprit.phase, f"the {culprit.phase} {{}}").format(culprit.tensor)
@@ -167,18 +176,17 @@ def title(culprit: Culprit) -> str:
 def _lines(incident: Incident) -> Iterator[text.Line]:
     culprit = incident.culprit
     if culprit is not None:
+        yield from (line for line in culprit.evidence if line[0] == text.BLAME)
         yield "Culprit", title(culprit)
         if culprit.file is not None:
             yield "", f"{culprit.file}:{culprit.line}"
-        yield from culprit.evidence
+        yield from (line for line in culprit.evidence if line[0] != text.BLAME)
         yield "Fix", culprit.hint
         if culprit.patch is not None:
             yield "Patch", "tested: this step is finite with it, and a good batch is unchanged"
             changes = (line for line in culprit.patch.split("\n")[2:] if line[:1] in ("-", "+"))
             yield from (("", f"{line[0]} {line[1:].strip()}") for line in changes)
             yield from (("", line) for label, line in incident.notes if label == text.APPLY)
-    if incident.parameters:
-        yield "Affected", text.some_of(incident.parameters, 4)
     yield from (note for note in incident.notes if note[0] != text.APPLY)
 
 

@@ -10,7 +10,7 @@ from lightning_nanguard.diagnosis.book import FaultBook
 from lightning_nanguard.incident import Incident, cause_of, incident_from_dict, require_version
 from lightning_nanguard.recovery.learning_rates import RateFactor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_INCIDENTS = 256
 MAX_SAMPLES = 1000
 _REPAIR_COUNTERS = ("repaired_steps", "rows_left_out", "cuts")

@@ -26,7 +26,7 @@ from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.diagnosis.debugger import stop_at
 from lightning_nanguard.diagnosis.experiments import blame_error
 from lightning_nanguard.diagnosis.findings import diagnose_poison
-from lightning_nanguard.diagnosis.insights import with_insight
+from lightning_nanguard.diagnosis.insights import with_insight, with_state_insight
 from lightning_nanguard.diagnosis.investigator import diagnosis_of, with_rows_found
 from lightning_nanguard.incident import Incident
 from lightning_nanguard.reporting import console, wording
@@ -166,7 +166,11 @@ def _examine(scene: Scene, debug: bool = False) -> Case | None:
         poison = StateCheck(scene.model).find()
         if poison is None:
             return None
-        return Case(position=position, poison=poison, diagnosis=diagnose_poison(poison, scene.model, (), False))
+        return Case(
+            position=position,
+            poison=poison,
+            diagnosis=with_state_insight(diagnose_poison(poison, scene.model, (), False), scene.model),
+        )
 
     scene.raised = None if result.error is None else type(result.error)
     diagnosis = with_rows_found(diagnosis_of(result, replayer), replayer, result)

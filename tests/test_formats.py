@@ -12,7 +12,7 @@ from lightning_nanguard.reporting.files import read_journal
 from tests.support.helpers import ROOT, Net, fit, make_batches
 
 DATA = ROOT / "tests" / "data"
-OUTCOMES = {1: ["skipped", "skipped", "rolled_back"], 2: ["repaired", "rolled_back"]}
+OUTCOMES = {1: ["skipped", "skipped", "rolled_back"], 2: ["repaired", "rolled_back"], 3: ["skipped"]}
 
 
 def holds_all_of(stored, loaded):
@@ -24,7 +24,7 @@ def holds_all_of(stored, loaded):
     return stored == loaded
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_incidents(version):
     lines = (DATA / f"incidents-v{version}.jsonl").read_bytes().splitlines()
     incidents = list(read_journal(lines))
@@ -43,7 +43,7 @@ def test_bundle_of_release_0_2_0_whose_names_have_the_prefix_of_data_parallel():
     assert replay(DATA / "data-parallel-0.2.0.bundle", model, lambda x: model(x.sqrt()).mean()).culprit.op == "sqrt"
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_state(version):
     fit(Net(), make_batches(2)).save_checkpoint("run.ckpt")
     checkpoint = torch.load("run.ckpt", weights_only=True)

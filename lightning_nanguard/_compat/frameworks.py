@@ -100,9 +100,14 @@ class Serving(NamedTuple):
 
 
 def serving(batches: object) -> Serving | None:
-    """Look into the iterator of a prepared loader, if each process loads its own batches."""
+    """Look into the iterator of a prepared loader, unless one process loads the batches of others."""
     frame = getattr(batches, "gi_frame", None)
     values = {} if frame is None else frame.f_locals
-    if not _is_instance(values.get("self"), "accelerate.data_loader", "DataLoaderShard"):
+    loader: Any = values.get("self")
+    if _is_instance(loader, "accelerate.data_loader", "DataLoaderShard"):
+        iterator = values.get("dataloader_iter")
+    elif _is_instance(loader, "accelerate.data_loader", "DataLoaderDispatcher") and loader.state.num_processes == 1:
+        iterator = values.get("main_iterator")
+    else:
         return None
-    return Serving(values["self"].base_dataloader, values.get("dataloader_iter"), values.get("batch_index", 0))
+    return Serving(loader.base_dataloader, iterator, values.get("batch_index", 0))

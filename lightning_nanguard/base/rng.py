@@ -1,5 +1,6 @@
 """The random state that a step can draw from."""
 
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -92,6 +93,16 @@ class RandomState:
             import_module("numpy.random").set_state(self.numpy)
         for generator, state in self.generators:
             _set_state(generator, state)
+
+    def is_current(self) -> bool:
+        """Say whether nothing has been drawn since this state."""
+        now = RandomState.capture(self.device, [generator for generator, _ in self.generators])
+        return now._fingerprint() == self._fingerprint()
+
+    def _fingerprint(self) -> bytes:
+        states = [self.cpu, self.on_device, *(state for _, state in self.generators)]
+        plain = [state.tolist() if isinstance(state, Tensor) else state for state in states]
+        return pickle.dumps((plain, self.python, self.numpy and _numpy_position(self.numpy)))
 
     def diverge(self) -> None:
         """Move every generator far enough on for the same code to draw other numbers."""

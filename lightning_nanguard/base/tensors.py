@@ -128,6 +128,13 @@ def infinities_in(tensor: Tensor) -> tuple[float, ...]:
     return tuple(infinity for infinity in (torch.inf, -torch.inf) if (comparable(tensor) == infinity).any())
 
 
+def is_additive_mask(tensor: Tensor) -> bool:
+    """Say whether a tensor holds zeros and infinities, and nothing else."""
+    values = comparable(tensor.detach())
+    is_zero, is_infinite = values == 0, values.isinf()
+    return bool(is_zero.any() and is_infinite.any() and (is_zero | is_infinite).all())
+
+
 def count_infinities(tensor: Tensor) -> int:
     return int(comparable(tensor.detach()).isinf().sum())
 

@@ -13,8 +13,12 @@ COMMAND = "Replay"
 """The label of the line that holds a shell command. It stands on a line of its own."""
 APPLY = "Apply"
 """The label of the command that applies a patch. It follows the patch."""
+BLAME = "Blame"
+"""The label of the line that says what to change. It comes first."""
 FACTORY = "Factory"
 _PROSE = (
+    BLAME,
+    "Patch",
     "Culprit",
     "Affected",
     "Cause",

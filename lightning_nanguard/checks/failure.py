@@ -81,6 +81,8 @@ class Poison:
     tensor: str
     owner: str | None
     """The parameter or buffer that it is, or that it belongs to."""
+    element: tuple[int, ...] = ()
+    """The index of the first bad one."""
     parameters: tuple[str, ...] = ()
     rank: int = 0
     untrained: tuple[str, ...] = ()

@@ -13,7 +13,16 @@ from lightning_nanguard._compat.frameworks import stored_part
 from lightning_nanguard._compat.torch import is_persistent, tree_leaves
 from lightning_nanguard.base.host import Host
 from lightning_nanguard.base.model import ModelIndex, parameters_of, with_inner_optimizers
-from lightning_nanguard.base.tensors import Kind, can_be_nonfinite, count_infinities, kind_of, nonfinite_kind
+from lightning_nanguard.base.tensors import (
+    Kind,
+    can_be_nonfinite,
+    comparable,
+    count_infinities,
+    first_index_of,
+    kind_of,
+    nonfinite,
+    nonfinite_kind,
+)
 from lightning_nanguard.checks.failure import Poison, union
 from lightning_nanguard.checks.norms import Norms, read
 from lightning_nanguard.incident import Check
@@ -75,6 +84,7 @@ class StateCheck:
             kind=kind,
             tensor=entry.name,
             owner=entry.owner,
+            element=first_index_of(nonfinite(comparable(entry.tensor.detach()))),
             parameters=parameters,
             untrained=untrained,
         )

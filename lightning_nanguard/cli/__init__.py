@@ -127,7 +127,14 @@ def _report(arguments: argparse.Namespace) -> int:
         print(f"nanguard: left out {text.printable(problem)}.", file=sys.stderr)
     if arguments.json:
         culprits = [
-            {"run": run, "count": g.count, "steps": g.steps, "samples": sorted(g.samples), "first": g.first.to_dict()}
+            {
+                "run": run,
+                "count": g.count,
+                "steps": g.steps,
+                "samples": sorted(g.samples),
+                "sample_ids": list(g.sample_ids),
+                "first": g.first.to_dict(),
+            }
             for run, groups in runs.items()
             for g in groups
         ]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from lightning_nanguard.base.draws import Draw
-from lightning_nanguard.diagnosis.findings import Diagnosis, RowBasis, Rows
+from lightning_nanguard.diagnosis.findings import Diagnosis
 from lightning_nanguard.diagnosis.rows.finder import RowFinder
 from lightning_nanguard.incident import Incident, cause_of
 from lightning_nanguard.rerun.scene import Scene
@@ -21,7 +21,7 @@ Searches = Literal["none", "some", "all"]
 """Which repeats of a fault are searched. A repair needs all of them."""
 
 
-Event = Literal["symptom", "finding", "insight", "report", "bundle", "repair", "offer"]
+Event = Literal["symptom", "finding", "insight", "fetch", "report", "bundle", "repair", "offer"]
 
 
 class FaultBook:
@@ -82,14 +82,18 @@ class Offenders:
         """Take note of a search."""
         self._searches += 1
         indices, draw = diagnosis.rows.indices, scene.suspect.draw
+        # Until a step has been good, there may be too little to compare a sample with.
+        are_rows_enough = self.searches == "all" or not scene.has_trained
         self._fruitless[symptom] = (
-            0 if (diagnosis.rows.rows if self.searches == "all" else indices) else self._fruitless[symptom] + 1
+            0 if indices or (are_rows_enough and diagnosis.rows.rows) else self._fruitless[symptom] + 1
         )
-        if indices and is_own and draw is not None and diagnosis.rows.basis is not RowBasis.TOGETHER:
+        if indices and is_own and draw is not None:
             if self._dataset != id(draw.loader.dataset):
                 self._dataset, self._offences = id(draw.loader.dataset), {}
             if len(self._offences) < MAX_OFFENDERS:
-                self._offences |= dict.fromkeys(indices, _Offence(symptom, replace(diagnosis, rows=Rows())))
+                self._offences |= dict.fromkeys(
+                    indices, _Offence(symptom, Diagnosis(diagnosis.finding, diagnosis.rank))
+                )
 
     def recall(self, scene: Scene, symptom: Any) -> Diagnosis | None:
         """Return the earlier diagnosis of the samples in this batch that have failed in the same way before."""

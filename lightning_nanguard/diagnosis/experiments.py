@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -109,6 +109,25 @@ def reproduce_error(replayer: Replayer, error: Exception) -> Attempt | None:
 
 def _raise_again(replayer: Replayer) -> Attempt:
     return replayer.run(Request(trace=True, with_earlier_batches=True, runs_to_end=True)).own
+
+
+def with_finite_parameters(scene: Scene, names: Sequence[str]) -> Scene:
+    """Return a scene whose replays begin with zeros in the place of these parameters' non-finite values."""
+
+    def rewind() -> None:
+        scene.rewind()
+        for name in () if scene.model.is_sharded else names:  # the sandbox gives each its own memory back
+            scene.model.parameters[name].data = scene.model.parameters[name].data.nan_to_num(0, 0, 0)
+
+    return replace(scene, rewind=rewind)
+
+
+def writes_poison(replayer: Replayer, names: Sequence[str]) -> bool:
+    """Say whether the step itself makes one of these parameters non-finite, as a data-dependent initialisation can."""
+    if replayer.scene.model.is_sharded:
+        return False
+    answer = replayer.run(Request(with_earlier_batches=True, watched=names))
+    return bool(answer.failed) and any(attempt.has_spoiled_watched for attempt in answer.by_rank)
 
 
 def diagnose_update(replayer: Replayer, optimizer: Optimizer, poison: Poison) -> Diagnosis | None:

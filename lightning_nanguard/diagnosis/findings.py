@@ -13,11 +13,11 @@ from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.tensors import Kind, comparable, describe, first_index_of, nonfinite
 from lightning_nanguard.checks.failure import LargestGradient, Poison
 from lightning_nanguard.checks.window import NotKept
-from lightning_nanguard.incident import Phase
+from lightning_nanguard.incident import Blame, Phase
 from lightning_nanguard.rerun.replay import Reach
-from lightning_nanguard.rerun.tracing.lineage import Event, Symptom
+from lightning_nanguard.rerun.tracing.lineage import Trail
 from lightning_nanguard.rerun.tracing.origins import Origin
-from lightning_nanguard.rerun.tracing.sites import Site
+from lightning_nanguard.rerun.tracing.sites import SourceLine
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,11 @@ class StateFinding:
     """Poison, and what most likely made it."""
 
     poison: Poison
-    cause: Literal["learning_rate", "initial", "epsilon", "moment", "update"]
+    cause: Literal["learning_rate", "initial", "epsilon", "zero_epsilon", "moment", "update"]
 
     @property
     def phase(self) -> Phase:
-        if self.cause != "initial":
+        if self.cause != "initial" or self.poison.check == "optimizer":
             return "optimizer"
         return "buffer" if self.poison.check == "buffer" else "parameter"
 
@@ -117,7 +117,17 @@ class UpdateFinding:
         return _key_of(self.origin.root)
 
 
-Finding = UpdateFinding | TracedFinding | InputFinding | NormFinding | StateFinding
+@dataclass(frozen=True)
+class CompiledFinding:
+    """A step that fails only where ``torch.compile`` has compiled it, so that no op can be named."""
+
+    module: str | None
+    """The smallest that holds all the compiled code."""
+    phase: Phase = "forward"
+    key: str = "torch.compile"
+
+
+Finding = CompiledFinding | UpdateFinding | TracedFinding | InputFinding | NormFinding | StateFinding
 
 
 class RowBasis(Enum):
@@ -140,6 +150,7 @@ class RowBasis(Enum):
     OUTSIDE_CALL = auto()
     NO_HEALTHY_ROWS = auto()
     NOT_REBUILT = auto()
+    NOT_FETCHED = auto()
     PROBE_RAISED = auto()
     TOO_MANY_PROBES = auto()
 
@@ -153,6 +164,11 @@ class Sample(NamedTuple):
     position: int | None = None
     """Its place among the batch's samples, in the order in which the loader drew them."""
     place_in_stream: int | None = None
+    """It is unknown where workers take turns, since each may end on a short batch."""
+    batch_in_stream: int | None = None
+    row: int = 0
+    is_guilty: bool | None = None
+    """Whether it sets the fault off by itself whenever it is fetched, where most others don't. ``None`` if untested."""
     labels: tuple[tuple[str, str], ...] = ()
     """The path and value of each id or text that the batch carries for it."""
 
@@ -165,16 +181,28 @@ class Rows:
     rows: tuple[int, ...] | None = None
     samples: tuple[Sample, ...] = ()
     """One for each row."""
+    total: int = 0
+    """The number of rows in the batch."""
     are_in_drawn_order: bool = False
     """Whether the rows count the samples as the loader drew them, before its collate function ran."""
     drawn: tuple[int | str, ...] = ()
     """Where no search is possible, the index of every sample in the batch."""
+    error: str = ""
+    """Why the samples could not be fetched again."""
 
     @property
     def indices(self) -> tuple[int, ...] | None:
-        """The samples' indices, if every one of them is known."""
-        indices = tuple(sample.key for sample in self.samples if isinstance(sample.key, int))
-        return indices if indices and len(indices) == len(self.samples) else None
+        """The indices of the samples that have been shown to be guilty, if there are any."""
+        return tuple(s.key for s in self.samples if s.is_guilty and isinstance(s.key, int)) or None
+
+    @property
+    def are_guilty(self) -> bool | None:
+        """Whether all the samples are guilty. ``None`` if they were not tested."""
+        findings = {sample.is_guilty for sample in self.samples}
+        return None if not findings or None in findings else all(findings)
+
+    def with_guilt(self, is_guilty: bool | None) -> "Rows":
+        return replace(self, samples=tuple(sample._replace(is_guilty=is_guilty) for sample in self.samples))
 
 
 class Unknown(Enum):
@@ -186,7 +214,6 @@ class Unknown(Enum):
     REPEAT = auto()
     NOT_REPRODUCED = auto()
     OUTSIDE_MODEL = auto()
-    ONLY_COMPILED = auto()
     REPLAY_RAISED = auto()
     NOT_TRACED = auto()
     UNSEEN_WRITE = auto()
@@ -196,15 +223,18 @@ class Unknown(Enum):
     NO_OPTIMIZER = auto()
 
 
-@dataclass(frozen=True)
-class Cause:
-    """Where the guilty op's bad operand came from."""
+class Ruling(NamedTuple):
+    """What to change, and the experiment that showed it."""
 
-    symptom: Symptom
-    kind: Event | Literal["data", "weights", "op"]
-    site: Site | None = None
-    tensor: str | None = None
-    peak: float = 0.0
+    blame: Blame
+    because: str
+
+
+class Definition(NamedTuple):
+    """Where a stored tensor is made."""
+
+    line: SourceLine | None
+    is_in_checkpoints: bool
 
 
 @dataclass(frozen=True)
@@ -226,6 +256,9 @@ class Diagnosis:
     reproduced: bool | None = None
     uses_half: bool = False
     """Whether the replay computed in float16 or bfloat16."""
+    has_drawn: bool = False
+    """Whether it drew random numbers."""
+    op_names: frozenset[str] = frozenset()
     is_from_live_trace: bool = False
     unknown: Unknown | None = None
     error: str = ""
@@ -233,12 +266,23 @@ class Diagnosis:
     not_kept: NotKept | None = None
     # The rest comes from further replays, when a culprit is first seen.
     has_insight: bool = False
-    cause: Cause | None = None
-    fails_in_float64: bool | None = None
+    ruling: Ruling | None = None
+    sources: tuple[str, ...] = ()
+    trail: Trail | None = None
+    birth: Origin | None = None
+    """Where the loader made a non-finite input."""
+    definition: Definition | None = None
+    """Of the stored tensor that is to blame."""
+    advice: str = ""
+    """What the experiments suggest, where that says more than a hint for the op."""
+    is_finite_in_float64: bool = False
     patch: Patch | None = None
-    cures: tuple[Literal["float32", "math_attention"], ...] = ()
-    """The settings with which the step is finite."""
+    why_no_patch: str = ""
     is_diverging: bool = False
+
+    @property
+    def blame(self) -> Blame | None:
+        return None if self.ruling is None else self.ruling.blame
 
 
 def diagnose_poison(poison: Poison, model: ModelIndex, optimizers: Sequence[Optimizer], has_updated: bool) -> Diagnosis:
@@ -252,7 +296,7 @@ def diagnose_poison(poison: Poison, model: ModelIndex, optimizers: Sequence[Opti
     elif poison.check != "optimizer" and not groups:
         return Diagnosis(unknown=Unknown.NO_OPTIMIZER)
     elif parameter is not None and any(_rounds_to_zero(group.get("eps"), parameter.dtype) for group in groups):
-        finding = StateFinding(poison, "epsilon")
+        finding = StateFinding(poison, "epsilon" if all(group.get("eps") for group in groups) else "zero_epsilon")
     else:
         finding = StateFinding(poison, "moment" if poison.check == "optimizer" and poison.kind != "NaN" else "update")
     return Diagnosis(finding, poison.rank)

@@ -1,12 +1,14 @@
 """A cause and a fix for each kind of birth. The first row that fits wins, so specific rows come first."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from lightning_nanguard._compat.frames import TORCH_FOLDER
-from lightning_nanguard.diagnosis.findings import Diagnosis
+from lightning_nanguard.diagnosis.findings import Definition, Diagnosis, InputFinding
+from lightning_nanguard.rerun.tracing.lineage import Trail
 from lightning_nanguard.rerun.tracing.origins import Operand, Origin
 from lightning_nanguard.rerun.tracing.sites import Site
 
@@ -93,7 +95,7 @@ HINTS = (
         "nan_from_outside",
         lambda b: b.origin.source in ("constant", "external"),
         "The value was already non-finite when it reached torch: a constant, a NumPy result or a tensor kept from "
-        "before the step. Fix it at its source, or replace it with torch.nan_to_num before it is used.",
+        "before the step. Fix it at its source.",
     ),
     Hint(
         "outside_support",
@@ -192,7 +194,7 @@ HINTS = (
     Hint(
         "division_by_zero",
         lambda b: b.divisor == 0,
-        "The divisor is 0. Use clamp(min=eps) on it, with an eps that its dtype can hold, or leave such rows out.",
+        "The divisor is 0. Use clamp(min=eps) on it, with an eps that its dtype can hold.",
     ),
     Hint(
         "tiny_divisor",
@@ -213,13 +215,13 @@ HINTS = (
     Hint(
         "spread_of_one",
         lambda b: b.forward(*_SPREADS) and not b.overflowed,
-        "The unbiased spread of fewer than two values is 0/0. Pass correction=0, or keep such short inputs out.",
+        "The unbiased spread of fewer than two values is 0/0. Pass correction=0, or treat that case apart.",
     ),
     Hint(
         "ctc_too_short",
         lambda b: "ctc" in b.op,
-        "An input has fewer frames than its target needs, so no alignment exists. Pass zero_infinity=True, or filter "
-        "such samples out.",
+        "An input has fewer frames than its target needs, so no alignment exists. Pass zero_infinity=True, or "
+        "subsample less.",
     ),
     Hint(
         "repeated_eigenvalues",
@@ -252,20 +254,20 @@ HIDDEN = (
 )
 
 STATE_HINTS = {
-    "input": "The batch held this value before the model saw it. Fix or filter these samples in the dataset, or "
-    "replace the value with torch.nan_to_num.",
+    "input": "The batch held this value before the model saw it. Look at the stored sample, and then at each transform "
+    "and the collate function.",
     "input_cast": "The batch held this value before the model saw it, probably since the cast to float16 overflows "
     "above 65504. Scale the feature in the dataset, or use mixed precision.",
-    "initial": "It was non-finite before any update. Initialise it, which torch.empty does not, or load a sound "
-    "checkpoint.",
-    "attribute": "It held this value before the step began. Look at the code that computes it, where a division by 0 "
-    "or the log of 0 is the usual cause.",
+    "initial": "It was non-finite before any update. Resume from a sound checkpoint, or with a fresh optimizer.",
+    "compiled": "A replay, which is in eager mode, is finite. Fused kernels round differently and draw other random "
+    "numbers. Run this part without torch.compile, or narrow it down with torch.compiler.disable.",
     "grad_norm": "The squares of this gradient overflow, so clipping would zero every gradient and Adam's second "
     "moment would become Inf. Normalise or clamp the inputs of this layer.",
     "learning_rate": "The schedule gave a non-finite rate, often by dividing by a phase of 0 steps. Make every phase "
     "at least one step long.",
-    "epsilon": "The optimizer's eps is 0, or rounds to 0 in the weights' dtype, so the update divides by 0. Use an eps "
-    "of at least 1e-8; float16 weights need 1e-4, or mixed precision instead.",
+    "epsilon": "The optimizer's eps rounds to 0 in the weights' dtype, so the update divides by 0. Use mixed "
+    "precision, or an eps of at least 1e-4 with float16 weights.",
+    "zero_epsilon": "The optimizer's eps is 0, so the update divides by 0. Use an eps of at least 1e-8.",
     "moment": "The optimizer's running average of the gradient or its square overflowed. Clip the gradients, or keep "
     "the weights in float32.",
     "update": "The gradients were finite, so the value came from the update or from code that writes to this tensor "
@@ -283,9 +285,15 @@ CAUSE_HINTS = {
     "with log_softmax, logsigmoid or logsumexp, or clamp the value if so small a one doesn't matter.",
     "rounding": "A value came so close to its limit that the difference rounded to 0. Compute this part in float32, "
     "with log1p, expm1 or logsigmoid where they fit, and keep the value further from the limit than the dtype's step.",
-    "weights": "The weights have grown until the values overflow, and a clamp would only hide that. Lower the learning "
-    "rate, lengthen the warm-up, or add weight decay, gradient clipping or a normalisation layer.",
 }
+WEIGHTS = (
+    "Training has driven the weights there, and a clamp at this op would only hide that. Lower the learning rate, "
+    "lengthen the warm-up, or add weight decay, gradient clipping or a normalisation layer."
+)
+BOUND_IT = (
+    "Keep {} in its range: clamp it after each step, or learn it through softplus or sigmoid. If it only followed a "
+    "divergence, lower the learning rate or scale the targets."
+)
 DATA_HINTS = {
     "large": "The input holds a value far beyond its usual range. Fix, clip or rescale it in the dataset.",
     "negative": "The data is negative where this op needs it positive. Shift or filter it in the dataset, and check "
@@ -293,27 +301,83 @@ DATA_HINTS = {
 }
 LIBRARY_HINTS = {
     "nothing_to_average": "Every label of this batch is ignored (-100), probably since truncation cut off all the "
-    "tokens that count. Raise the maximum length, or filter such samples out.",
+    "tokens that count. Raise the maximum length, or truncate the prompt instead.",
     "fully_masked_row": "A row of the attention mask hides every position, as happens for an empty or all-padding "
-    "sample. Filter such samples out, or leave one position of each row visible.",
+    "sample. Leave one position of each row visible.",
     "half_overflows": "This model's values are too large for float16. Train it in bfloat16 or float32.",
 }
+NOTHING_TO_SCORE = (
+    "The divisor is a count of 0: {} has nothing to score, as when truncation or a mask leaves nothing. Find out why. "
+    "If that is meant, clamp the count to at least 1."
+)
 # These say more about one op than its cause does.
 _KEPT = ("custom_backward", "log_of_probability", "half_overflows", "exp_overflows", "power_overflows")
 
 
 def hint_for(origin: Origin, loss_is_finite: bool, diagnosis: Diagnosis) -> str:
-    """Return the advice that fits an origin, and the cause behind it where that is known."""
-    birth, cause = Birth(origin), diagnosis.cause
+    """Return the advice for a guilty op. It follows from the blame, where there is one."""
+    blame, trail = diagnosis.blame, diagnosis.trail
+    symptom = None if trail is None else trail.symptom
+    if diagnosis.advice:
+        return diagnosis.advice
+    if blame == "weights" or (blame is None and diagnosis.is_diverging and symptom == "large"):
+        return WEIGHTS
+    if blame == "state" and diagnosis.sources:
+        return (
+            f"Correct {diagnosis.sources[0]} where it is computed or loaded. If it is right: {_lowered(_of_op(origin))}"
+        )
+    if blame == "sample" and symptom in DATA_HINTS and trail is not None and trail.site is None:
+        return DATA_HINTS[symptom]
+    if trail is not None and trail.is_count and Birth(origin).divisor == 0 and not Birth(origin).averages_no_label:
+        return NOTHING_TO_SCORE.format("the sample" if diagnosis.rows.rows else "the batch")
+    text = _of_op(origin, trail) + (HIDDEN if loss_is_finite and not Birth(origin).in_backward else "")
+    if blame == "sample":
+        return f"Fix or filter this sample. If such samples are meant: {_lowered(text)}"
+    if blame == "loader":
+        return f"Keep the random transforms from making such a batch, or else guard the op: {_lowered(text)}"
+    if blame == "precision" and "float32" not in text:
+        return f"Compute this part in float32. Otherwise: {_lowered(text)}"
+    return text
+
+
+def hint_for_input(finding: InputFinding, diagnosis: Diagnosis) -> str:
+    """Return the advice for a non-finite input."""
+    birth = diagnosis.birth
+    if diagnosis.blame == "sample":
+        return "Fix or filter this sample in the dataset. If the value marks a gap, fill it in or mask it in the model."
+    if diagnosis.blame != "loader":
+        return STATE_HINTS["input_cast" if finding.is_half and finding.kind != "NaN" else "input"]
+    if birth is not None and birth.source == "op":
+        return f"Mend that line of the loader, or what earlier transforms give it. {_of_op(birth)}"
+    if birth is not None and birth.source == "constant":
+        return "The loader fills this value in. Pad or fill with a finite one, or mask it before the model computes."
+    return "Mend the loader's transform or collate function, and keep the samples."
+
+
+def hint_for_stored(definition: Definition | None) -> str:
+    """Return the advice for a tensor that was non-finite before the step, by how it can have come to be."""
+    if definition is None:
+        return STATE_HINTS["initial"]
+    if definition.line is not None and re.search(r"empty|Tensor\(", definition.line.source):
+        return "It is allocated without values. Initialise it, also where a checkpoint lacks it."
+    if definition.is_in_checkpoints:
+        return "It was computed or loaded like this. Check how it is initialised, and any checkpoint that it came from."
+    return (
+        "No checkpoint holds it, so look at the code that computes it. A division by 0, or a root or log outside its "
+        "domain, is the usual cause."
+    )
+
+
+def _of_op(origin: Origin, trail: Trail | None = None) -> str:
+    birth, library = Birth(origin), None if origin.site is None else origin.site.library
     name, text = next(((hint.name, hint.text) for hint in HINTS if hint.fits(birth)), ("", FALLBACK))
-    library = None if origin.site is None else origin.site.library
-    if diagnosis.is_diverging or (cause is not None and cause.kind == "weights"):
-        text = CAUSE_HINTS["weights"]
-    elif cause is not None and cause.kind in CAUSE_HINTS and name not in _KEPT:
-        text = CAUSE_HINTS[cause.kind]
-    elif cause is not None and cause.kind == "data" and cause.symptom in DATA_HINTS and name not in _KEPT:
-        text = DATA_HINTS[cause.symptom]
-    elif library is not None and not library.file.startswith(TORCH_FOLDER):
-        has_own_hint = name in LIBRARY_HINTS and (name != "nothing_to_average" or birth.averages_no_label)
-        text = LIBRARY_HINTS[name] if has_own_hint else text + IN_LIBRARY
-    return text + HIDDEN if loss_is_finite and not birth.in_backward else text
+    if trail is not None and trail.event in CAUSE_HINTS and name not in _KEPT:
+        return CAUSE_HINTS[trail.event]
+    if library is None or library.file.startswith(TORCH_FOLDER):
+        return text
+    has_own_hint = name in LIBRARY_HINTS and (name != "nothing_to_average" or birth.averages_no_label)
+    return LIBRARY_HINTS[name] if has_own_hint else text + IN_LIBRARY
+
+
+def _lowered(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]

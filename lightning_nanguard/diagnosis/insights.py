@@ -1,103 +1,126 @@
-"""Looking behind a new culprit: the cause of its bad operand, and which fixes pass a replay."""
+"""Looking behind a new culprit: where its bad operand came from, what is to blame, and which edit passes a replay."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
 
-from torch.nn.attention import SDPBackend, sdpa_kernel
+import torch
 
-from lightning_nanguard.base import batches
-from lightning_nanguard.base.precision import in_float32
-from lightning_nanguard.diagnosis.findings import Cause, Diagnosis, RowBasis, TracedFinding
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.diagnosis.blame import with_blame
+from lightning_nanguard.diagnosis.definitions import definition_of
+from lightning_nanguard.diagnosis.findings import (
+    Diagnosis,
+    InputFinding,
+    NormFinding,
+    Ruling,
+    StateFinding,
+    TracedFinding,
+    UpdateFinding,
+)
+from lightning_nanguard.diagnosis.inputs import diagnose_input
+from lightning_nanguard.diagnosis.loader import with_loader_examined
 from lightning_nanguard.diagnosis.patches.trials import find_patch
 from lightning_nanguard.diagnosis.rows.finder import RowFinder
+from lightning_nanguard.diagnosis.variations import Variations
 from lightning_nanguard.rerun.replay import Request
 from lightning_nanguard.rerun.replayer import Replayer
 from lightning_nanguard.rerun.scene import Scene
-from lightning_nanguard.rerun.tracing.lineage import Ancestor, symptom_of, trace_back
 from lightning_nanguard.rerun.tracing.origins import Origin
+
+_STATE_RULINGS = {
+    "initial": Ruling("state", "It was non-finite before any update"),
+    "learning_rate": Ruling("code", "The schedule gave a rate that is not finite"),
+    "epsilon": Ruling("precision", "The optimizer's eps rounds to 0 in the dtype of the weights"),
+    "zero_epsilon": Ruling("code", "The optimizer's eps is 0"),
+}
 
 
 def with_insight(diagnosis: Diagnosis, replayer: Replayer, is_diverging: bool = False) -> Diagnosis:
-    """Add what further replays show of an op. ``is_diverging`` says that the loss or the gradients grew before."""
+    """Add what further experiments show. ``is_diverging`` says that the loss or the gradients grew before."""
     finding, scene = diagnosis.finding, replayer.scene
-    if not isinstance(finding, TracedFinding) or finding.origin.root.site is None or scene.model.is_sharded:
+    if isinstance(finding, InputFinding):
+        return with_samples_tested(diagnosis, replayer)
+    origin = finding.origin.root if isinstance(finding, TracedFinding) else None
+    if origin is not None and origin.site is None:
+        return _of_stored_value(diagnosis, origin, scene.model)
+    if origin is not None and (of_input := _of_computed_mask(diagnosis, origin, replayer.scene)):
+        return of_input
+    if not isinstance(finding, TracedFinding | NormFinding) or scene.model.is_sharded:
         return diagnosis
-    origin, has_loss = finding.origin.root, scene.suspect.extent.has_loss  # else no replay shows that a step is finite
-    is_diverging |= scene.has_trained and diagnosis.rows.basis is RowBasis.EVERY_ROW
-    wide = replayer.run(Request(in_float64=True))
-    fails_in_float64 = wide.failed if all(attempt.is_faithful for attempt in wide.by_rank) else None
-    cause = _cause_of(origin, replayer, fails_in_float64)
-    is_hidden_by_edit = cause is not None and (
-        cause.kind in ("cancellation", "weights") or (is_diverging and cause.symptom == "large")
-    )
-    good = _good_batch(scene, diagnosis) if has_loss and not is_hidden_by_edit else None
-    return replace(
-        diagnosis,
-        has_insight=True,
-        cause=cause,
-        fails_in_float64=fails_in_float64,
-        patch=None if good is None else find_patch(origin, replayer, good),
-        cures=tuple(_cures(diagnosis, origin, replayer)) if has_loss else (),
-        is_diverging=is_diverging and cause is not None and cause.symptom == "large" and cause.kind != "data",
-    )
+    diagnosis = replace(diagnosis, has_insight=True, is_diverging=is_diverging)
+    if origin is not None:
+        diagnosis = _with_trail(diagnosis, origin, replayer)
+    variations = Variations(diagnosis, replayer)
+    diagnosis = with_samples_tested(with_blame(diagnosis, variations), replayer, variations)
+    if diagnosis.blame == "state" and diagnosis.trail and diagnosis.trail.ends and not diagnosis.advice:
+        diagnosis = replace(diagnosis, definition=definition_of(diagnosis.trail.ends[0].name, scene.model))
+    return diagnosis if origin is None else _with_patch(diagnosis, origin, replayer)
 
 
-def _cause_of(origin: Origin, replayer: Replayer, fails_in_float64: bool | None) -> Cause | None:
-    found = symptom_of(origin)
-    if found is None:
+def with_samples_tested(diagnosis: Diagnosis, replayer: Replayer, variations: Variations | None = None) -> Diagnosis:
+    """Find out whether the samples in the guilty rows are guilty themselves."""
+    if isinstance(diagnosis.finding, InputFinding):
+        return with_loader_examined(diagnosis, replayer.scene)
+    if not diagnosis.rows.samples:
+        return diagnosis
+    variations = variations or Variations(diagnosis, replayer)
+    is_guilty = diagnosis.blame not in ("weights", "state") and variations.are_samples_guilty
+    return replace(diagnosis, rows=diagnosis.rows.with_guilt(is_guilty))
+
+
+def with_state_insight(diagnosis: Diagnosis, model: ModelIndex) -> Diagnosis:
+    """Add the blame for poison, where the finding itself shows it."""
+    finding = diagnosis.finding
+    if isinstance(finding, UpdateFinding) and (finding.origin.root.dtype or torch.float32).itemsize >= 4:
+        return replace(diagnosis, ruling=Ruling("code", "The optimizer makes it from finite gradients, in float32"))
+    if not isinstance(finding, StateFinding):
+        return diagnosis
+    diagnosis = replace(diagnosis, ruling=_STATE_RULINGS.get(finding.cause))
+    if finding.cause != "initial":
+        return diagnosis
+    is_in_model = finding.poison.tensor == finding.poison.owner
+    definition = definition_of(finding.poison.tensor, model) if is_in_model else None
+    return replace(diagnosis, sources=(finding.poison.tensor,), definition=definition)
+
+
+def _of_computed_mask(diagnosis: Diagnosis, origin: Origin, scene: Scene) -> Diagnosis | None:
+    """Blame an input whose infinity was taken for a mask, if the loader turns out to make it by arithmetic."""
+    mask = origin.parent
+    if mask is None or mask.source != "input" or mask.tensor is None or (mask.tensor, False) in scene.usual_inputs:
         return None
-    position, symptom = found
-    operands = replayer.run(Request(trace=True, history_of=origin.key, with_earlier_batches=True)).own.operands
-    operand = operands[position] if position < len(operands) else None
-    if operand is None:
-        return None
-    source = trace_back(operand, symptom)
-    if source.tensor is not None:
-        has_grown = source.source == "parameter" and symptom == "large"
-        is_data = source.source == "input" and (symptom != "large" or _is_unusual(source, replayer.scene))
-        kind: Any = "data" if is_data else "weights" if has_grown else "op"
-        return Cause(symptom, kind, tensor=source.tensor, peak=source.peak)
-    if source.site is None:
-        return None
-    event = None if symptom == "large" else source.event
+    found = with_loader_examined(diagnose_input(scene, diagnosis.rank, mask.tensor, mask.kind), scene)
+    is_computed = found.birth is not None and (found.birth.source == "op" or bool(found.birth.numpy_errors))
+    return replace(found, reproduced=True) if is_computed else None
+
+
+def _of_stored_value(diagnosis: Diagnosis, origin: Origin, model: ModelIndex) -> Diagnosis:
+    name, ruling = origin.tensor or "", Ruling("state", f"It held {origin.kind} before the step began")
+    return replace(diagnosis, ruling=ruling, sources=(name,), definition=definition_of(name, model))
+
+
+def _with_trail(diagnosis: Diagnosis, origin: Origin, replayer: Replayer) -> Diagnosis:
+    trail = replayer.run(Request(trace=True, history_of=origin.key, with_earlier_batches=True)).own.trail
+    if trail is None:
+        return diagnosis
+    is_finite = False
+    if trail.event is not None or trail.symptom == "large":
+        wide = replayer.run(Request(in_float64=True))
+        is_finite = wide.passed and all(attempt.is_faithful for attempt in wide.by_rank)
     # Equal values cancel in any precision, and that is no fault of rounding.
-    if event in ("cancellation", "rounding") and symptom == "zero" and fails_in_float64 is not False:
-        event = None
-    return Cause(symptom, event or "op", source.site, peak=source.peak)
+    if trail.event in ("cancellation", "rounding") and trail.symptom == "zero" and not is_finite:
+        trail.event = "equal"
+    return replace(diagnosis, trail=trail, sources=trail.names, is_finite_in_float64=is_finite)
 
 
-def _is_unusual(source: Ancestor, scene: Scene) -> bool:
-    """Say whether an input is far larger than it was in a good batch."""
-    usual = batches.tensors_in(scene.good and scene.good.batch).get(source.tensor or "")
-    return usual is not None and usual.numel() > 0 and source.peak > 10 * float(usual.detach().abs().max())
-
-
-def _good_batch(scene: Scene, diagnosis: Diagnosis) -> Request | None:
-    """Return the request for a good batch. Before there is one, the bad one without its guilty rows stands in."""
-    if scene.good is not None:
-        return Request(on_good_batch=True)
-    rest = RowFinder(scene).without(diagnosis.rows) if diagnosis.rows.rows else None
-    return None if rest is None else Request(batch=rest.batch)
-
-
-def _cures(diagnosis: Diagnosis, origin: Origin, replayer: Replayer) -> Iterator[Any]:
-    if diagnosis.uses_half and passes_in_float32(replayer):
-        yield "float32"
-    if "scaled_dot_product" in (origin.op or "") and replayer.run(Request(change=_with_plain_attention)).passed:
-        yield "math_attention"
-
-
-def passes_in_float32(replayer: Replayer) -> bool:
-    """Say whether the step is finite with the whole model in float32."""
-    return replayer.scene.model.root is not None and replayer.run(Request(change=_all_in_float32)).passed
-
-
-def _all_in_float32(scene: Scene) -> AbstractContextManager[Any]:
-    # The root's children too, for a step that calls them itself.
-    return in_float32(scene.model, {name: True for name in scene.model.module_names.values() if "." not in name})
-
-
-def _with_plain_attention(scene: Scene) -> AbstractContextManager[Any]:
-    return sdpa_kernel(SDPBackend.MATH)
+def _with_patch(diagnosis: Diagnosis, origin: Origin, replayer: Replayer) -> Diagnosis:
+    scene, trail = replayer.scene, diagnosis.trail
+    has_grown = diagnosis.is_diverging and trail is not None and trail.symptom == "large"
+    if not scene.suspect.extent.has_loss:  # then no replay shows that a step is finite
+        return diagnosis
+    if diagnosis.blame == "weights" or has_grown or (trail is not None and trail.event == "cancellation"):
+        return replace(diagnosis, why_no_patch="an edit at this op would only hide the cause")
+    good = Request(on_good_batch=True) if scene.good is not None else None
+    if good is None and diagnosis.rows.rows and diagnosis.rows.are_guilty is not False:
+        rest = RowFinder(scene).without(diagnosis.rows)  # its other rows are a good batch
+        good = None if rest is None else Request(batch=rest.batch)
+    found = find_patch(origin, replayer, good)
+    return replace(diagnosis, why_no_patch=found) if isinstance(found, str) else replace(diagnosis, patch=found)

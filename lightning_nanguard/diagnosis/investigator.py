@@ -1,29 +1,29 @@
 """Finding the culprit of a bad step, and deciding which steps are worth replays."""
 
-import re
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
-from torch import Tensor
-
 from lightning_nanguard._compat.torch import is_compiled
-from lightning_nanguard.base import batches
 from lightning_nanguard.base.step import Extent
-from lightning_nanguard.base.tensors import Kind
 from lightning_nanguard.checks.failure import BadInput, Failure
-from lightning_nanguard.checks.window import MicroBatch, NotKept
+from lightning_nanguard.checks.window import NotKept
 from lightning_nanguard.diagnosis.book import ALWAYS_REPLAYED, FaultBook, Offenders, Searches, is_worth_a_replay
 from lightning_nanguard.diagnosis.findings import (
+    CompiledFinding,
     Diagnosis,
     InputFinding,
     NormFinding,
     RowBasis,
     Rows,
+    Ruling,
     TracedFinding,
     Unknown,
 )
-from lightning_nanguard.diagnosis.insights import with_insight
+from lightning_nanguard.diagnosis.inputs import diagnose_input
+from lightning_nanguard.diagnosis.insights import with_insight, with_samples_tested
+from lightning_nanguard.diagnosis.loader import is_free_to_fetch
 from lightning_nanguard.diagnosis.rows.finder import RowFinder, plain_index
 from lightning_nanguard.rerun.replay import Attempt
 from lightning_nanguard.rerun.replayer import Replayer
@@ -39,6 +39,9 @@ class Investigator:
         self.why_no_replay, self.book = why_no_replay, book
         self.may_replay = why_no_replay is None
         self.offenders = Offenders(searches)
+        self._asks_loader = why_no_replay is not Unknown.NOT_ASKED
+        self._were_guilty: dict[tuple[str, bool], bool | None] = {}
+        """Whether all of a culprit's tested samples proved guilty, by its key and by whether a step had been good."""
         self._had_insight: dict[str, bool] = {}
         """By the key of each culprit that this run has looked behind, whether the run was diverging then."""
 
@@ -46,12 +49,19 @@ class Investigator:
         self, replayer: Replayer, failure: Failure, reproduced: Attempt | None = None, is_diverging: bool = False
     ) -> Diagnosis:
         """Return what caused a failure. ``reproduced`` is a traced replay that has been made already."""
-        scene = replayer.scene
-        diagnosis = self._from_record(replayer, failure, reproduced)
+        symptom = (failure.sign, hash(failure.parameters))
+        diagnosis, was_searched = self._from_record(replayer, failure, symptom, reproduced)
         finding = diagnosis.finding
-        if finding is not None and diagnosis.reproduced and self.book.is_first("insight", finding.key):
+        if isinstance(finding, InputFinding):
+            diagnosis = self._with_samples_tested(replayer, diagnosis)
+        elif finding is not None and diagnosis.reproduced and self.book.is_first("insight", finding.key):
             diagnosis = self._with_insight(replayer, diagnosis, is_diverging)
-        return diagnosis if scene.suspect.extent is Extent.WHOLE_STEP else _with_live_trace(replayer, diagnosis)
+        elif was_searched:
+            diagnosis = self._with_samples_tested(replayer, diagnosis)
+        if was_searched:
+            self.offenders.note(diagnosis, symptom, is_own=diagnosis.rank == replayer.rank, scene=replayer.scene)
+        is_whole = replayer.scene.suspect.extent is Extent.WHOLE_STEP
+        return diagnosis if is_whole else _with_live_trace(replayer, diagnosis)
 
     def for_last_report(self, replayer: Replayer, diagnosis: Diagnosis, is_diverging: bool) -> Diagnosis:
         """Complete the diagnosis of the step that ends a run, which must not be a bare repeat."""
@@ -64,52 +74,95 @@ class Investigator:
 
     def name_input(self, replayer: Replayer, found: BadInput) -> Diagnosis:
         """Blame a non-finite input without a replay."""
-        scene, asks_loader = replace(replayer.scene, index=found.index), self.why_no_replay is not Unknown.NOT_ASKED
-        search = partial(_of_input, scene, found.rank, found.path, found.kind, asks_loader)
+        on_its_batch = replayer.of(replace(replayer.scene, index=found.index))
+        return self._with_samples_tested(on_its_batch, self._of_input(on_its_batch, found))
+
+    def _of_input(self, replayer: Replayer, found: BadInput) -> Diagnosis:
+        search = partial(diagnose_input, replayer.scene, found.rank, found.path, found.kind, self._asks_loader)
         return replayer.leads(_TASK, search, found.rank) or Diagnosis(unknown=Unknown.FAILED)
 
-    def _from_record(self, replayer: Replayer, failure: Failure, reproduced: Attempt | None) -> Diagnosis:
+    def _from_record(
+        self, replayer: Replayer, failure: Failure, symptom: Any, reproduced: Attempt | None
+    ) -> tuple[Diagnosis, bool]:
+        """Return the finding, and whether replays have searched for its rows."""
         has_trained = replayer.scene.has_trained
         suspects = [found for found in failure.inputs if found.index == failure.index and found.is_suspect]
         # A first -inf may be a padding mask, and before the first good batch anything may be deliberate.
         certain = [found for found in suspects if found.kind != "-Inf" and has_trained and not reproduced]
         if not certain and self.may_replay:
-            diagnosis = self._from_replay_or_memory(replayer, (failure.sign, hash(failure.parameters)), reproduced)
+            diagnosis, was_searched = self._from_replay_or_memory(replayer, symptom, reproduced)
+            if diagnosis is not None and diagnosis.reproduced is False and not (suspects and has_trained):
+                diagnosis = _unless_compiled(diagnosis, failure, replayer.scene)
             is_answer = diagnosis is not None and (diagnosis.finding or diagnosis.reproduced is not None)
             if diagnosis is not None and (is_answer or not (suspects or failure.largest)):
-                return diagnosis
+                return diagnosis, was_searched
         named = [found for found in certain or suspects if has_trained or found.kind == "NaN"]
         if named:
-            return self.name_input(replayer, named[0])
+            return self._of_input(replayer, named[0]), False
         if failure.check == "grad_norm" and failure.largest is not None:
-            return Diagnosis(NormFinding(failure.largest), failure.largest.rank)
-        return Diagnosis(unknown=self.why_no_replay or Unknown.REPEAT)
+            return Diagnosis(NormFinding(failure.largest), failure.largest.rank), False
+        return Diagnosis(unknown=self.why_no_replay or Unknown.REPEAT), False
 
-    def _from_replay_or_memory(self, replayer: Replayer, symptom: Any, reproduced: Attempt | None) -> Diagnosis | None:
+    def _from_replay_or_memory(
+        self, replayer: Replayer, symptom: Any, reproduced: Attempt | None
+    ) -> tuple[Diagnosis | None, bool]:
         """Diagnose a step unless it is a repeat that is not worth the time."""
         scene, count = replayer.scene, self.book.count("symptom", symptom)
         with_rows = count <= ALWAYS_REPLAYED
         if not with_rows and not reproduced:
             recalled = replayer.ask_each(_TASK, partial(self.offenders.recall, scene, symptom))
             if any(recalled):
-                return next(filter(None, recalled))
+                return next(filter(None, recalled)), False
         with_rows = with_rows or any(
             replayer.ask_each(_TASK, partial(self.offenders.wants_search, scene, symptom, count))
         )
         if not (reproduced or with_rows or is_worth_a_replay(count)):
-            return None
+            return None, False
         diagnosis = _from_replay(replayer, reproduced or replayer.reproduce().own, with_rows)
-        if with_rows:
-            self.offenders.note(diagnosis, symptom, is_own=diagnosis.rank == replayer.rank, scene=scene)
         if diagnosis.finding is not None and self.book.is_first("finding", diagnosis.finding.key):
             self.book.counts["symptom", symptom] = 1
-        return diagnosis
+        return diagnosis, with_rows
 
     def _with_insight(self, replayer: Replayer, diagnosis: Diagnosis, is_diverging: bool) -> Diagnosis:
         assert diagnosis.finding is not None
         found = replayer.leads(_TASK, partial(with_insight, diagnosis, replayer, is_diverging), diagnosis.rank)
         self._had_insight[diagnosis.finding.key] = found is not None and found.is_diverging
+        if found is not None and found.rows.samples:
+            self._were_guilty[diagnosis.finding.key, replayer.scene.has_trained] = found.rows.are_guilty
         return found or diagnosis
+
+    def _with_samples_tested(self, replayer: Replayer, diagnosis: Diagnosis) -> Diagnosis:
+        """Test the samples, or judge them like this culprit's earlier ones where a test is not worth its time."""
+        finding = diagnosis.finding
+        if finding is None or diagnosis.rows.basis is RowBasis.KNOWN_BAD:
+            return diagnosis
+        key, is_input = (finding.key, replayer.scene.has_trained), isinstance(finding, InputFinding)
+        is_due = is_worth_a_replay(self.book.count("fetch", key)) if is_input else key not in self._were_guilty
+        earlier = self._were_guilty.get(key)
+
+        def test() -> Diagnosis:
+            if (is_due and self._asks_loader) or (is_input and is_free_to_fetch(replayer.scene.suspect.draw)):
+                return with_samples_tested(diagnosis, replayer)
+            return replace(diagnosis, rows=diagnosis.rows.with_guilt(earlier))
+
+        tested = replayer.leads(_TASK, test, diagnosis.rank) or diagnosis
+        if tested.rows.samples and earlier is not False:
+            self._were_guilty[key] = tested.rows.are_guilty
+        return tested
+
+
+def _unless_compiled(diagnosis: Diagnosis, failure: Failure, scene: Scene) -> Diagnosis:
+    """Name the compiled code as the culprit of a step that is finite when it is replayed, which is in eager mode."""
+    model = scene.model
+    names = [model.module_names[id(module)].split(".") for module in model.modules if is_compiled([module])]
+    if not names or scene.suspect.extent is not Extent.WHOLE_STEP:
+        return diagnosis
+    module = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*names, strict=False)))
+    finding = CompiledFinding(module, "backward" if failure.check in ("gradient", "grad_norm") else "forward")
+    # Compiled code draws other random numbers, so a rare draw would look the same.
+    is_sure = not (diagnosis.has_drawn and scene.has_trained)
+    ruling = Ruling("kernel", "The step is finite without torch.compile") if is_sure else None
+    return replace(diagnosis, finding=finding, unknown=None, ruling=ruling, rank=next(iter(failure.ranks), 0))
 
 
 def _from_replay(replayer: Replayer, result: Attempt, with_rows: bool) -> Diagnosis:
@@ -149,7 +202,8 @@ def _with_live_trace(replayer: Replayer, replayed: Diagnosis) -> Diagnosis:
 
 def diagnosis_of(result: Attempt, replayer: Replayer) -> Diagnosis:
     """Return what one traced replay shows on this rank, without searching for rows."""
-    return replace(_read_replay(result, replayer.scene, replayer.rank), uses_half=result.uses_half)
+    diagnosis = _read_replay(result, replayer.scene, replayer.rank)
+    return replace(diagnosis, uses_half=result.uses_half, has_drawn=result.has_drawn, op_names=result.op_names)
 
 
 def _read_replay(result: Attempt, scene: Scene, rank: int) -> Diagnosis:
@@ -158,9 +212,8 @@ def _read_replay(result: Attempt, scene: Scene, rank: int) -> Diagnosis:
     if result.check is None and result.error is not None:
         return Diagnosis(unknown=Unknown.REPLAY_RAISED, error=f"{result.error!r:.300}")
     if result.check is None:
-        unknown = Unknown.ONLY_COMPILED if is_compiled(scene.model.modules) else Unknown.NOT_REPRODUCED
         is_whole = scene.suspect.extent is Extent.WHOLE_STEP
-        return Diagnosis(reproduced=False, unknown=unknown if is_whole else Unknown.OUTSIDE_MODEL)
+        return Diagnosis(reproduced=False, unknown=Unknown.NOT_REPRODUCED if is_whole else Unknown.OUTSIDE_MODEL)
     if result.largest is not None:
         return Diagnosis(NormFinding(result.largest), rank, reproduced=True)
     if result.origin is None or result.reach is None:
@@ -170,7 +223,7 @@ def _read_replay(result: Attempt, scene: Scene, rank: int) -> Diagnosis:
         return Diagnosis(reproduced=True, unknown=Unknown.UNSEEN_WRITE)
     if root.source != "input" or root.tensor is None:
         return Diagnosis(TracedFinding(result.origin, result.reach, result.masks), rank, reproduced=True)
-    return replace(_of_input(scene, rank, root.tensor, root.kind), reproduced=True)
+    return replace(diagnose_input(scene, rank, root.tensor, root.kind), reproduced=True)
 
 
 def with_rows_found(diagnosis: Diagnosis, replayer: Replayer, failure: Attempt) -> Diagnosis:
@@ -182,42 +235,6 @@ def with_rows_found(diagnosis: Diagnosis, replayer: Replayer, failure: Attempt) 
         return diagnosis if diagnosis.rows.rows else replace(diagnosis, rows=Rows(RowBasis.OUTSIDE_CALL))
     rows = RowFinder(scene).search(failure, replayer)
     return diagnosis if diagnosis.rows.rows and not rows.rows else replace(diagnosis, rows=rows)
-
-
-def _of_input(scene: Scene, rank: int, path: str, kind: Kind, asks_loader: bool = True) -> Diagnosis:
-    tensors = batches.tensors_in(scene.suspect.batch)
-    tensor = tensors.get(path)
-    if (path, kind == "NaN") in scene.usual_inputs:  # then most of the rows with such a value are innocent
-        rows = Rows(RowBasis.USUAL_INPUT)
-    else:
-        rows = Rows() if tensor is None else RowFinder(scene, asks_loader).holding(path, tensor)
-    family = _without_list_position(path, tensors, _is_list_of_samples(scene.suspect))
-    finding = replace(InputFinding.of(path, kind, tensor), family=family)
-    return Diagnosis(finding, rank, rows)
-
-
-def _is_list_of_samples(micro: MicroBatch) -> bool:
-    """Tell a batch with one item for each sample from one with an item for each field, such as ``(x, y)``."""
-    batch, draw = micro.batch, micro.draw
-    if not isinstance(batch, list | tuple):
-        return False
-    if draw is not None and draw.indices is not None:
-        return not draw.is_stacked and len(batch) == len(draw.indices)
-    # Without a loader to ask, go by shapes: fields all have one row for each sample.
-    return len({tensor.shape[:1] for tensor in batches.tensors_in(batch).values() if tensor.dim()}) > 1
-
-
-def _without_list_position(path: str, tensors: dict[str, Tensor], is_list_of_samples: bool) -> str:
-    """Leave out each index of a path whose list holds the same kind of tensor again and again, one for each sample."""
-    for index in reversed(list(re.finditer(r"\[\d+\]", path))) if path in tensors else ():
-        before, after = path[: index.start()], re.sub(r"\[\]", "[0]", path[index.end() :])
-        siblings = [tensors.get(f"{before}[{number}]{after}") for number in range(3)]
-        kinds = {None if tensor is None else (tensor.dtype, tensor.dim()) for tensor in siblings}
-        is_nested_pair = before != "batch" and siblings[2] is None and len(kinds) == 2
-        is_tuple_of_fields = before == "batch" and not is_list_of_samples
-        if (len(kinds) == 1 or is_nested_pair) and siblings[1] is not None and not is_tuple_of_fields:
-            path = f"{before}[]{path[index.end() :]}"
-    return path
 
 
 def _precedence(diagnosis: Diagnosis) -> tuple[float, float]:

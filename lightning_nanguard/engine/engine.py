@@ -98,6 +98,7 @@ class Engine:
         if reason is Barrier.RELOAD:
             self._update = None
             self._rollbacks.forget()
+            self._examiner.check_start(is_reloaded=True)
             for repair in self._repairs:
                 repair.apply()
             return None
@@ -291,6 +292,7 @@ class Engine:
         incident = None
         if self._rollbacks.needs_verifying():
             incident = self._verify(None, self._host.position)
+            self._examiner.check_start()
             self._rollbacks.keep_verified()
         self._update = self._new_update()
         self._batch_metrics = self._update.savepoint.metrics

@@ -12,14 +12,18 @@ from lightning_nanguard.checks.failure import Failure, Poison, Sign
 from lightning_nanguard.checks.poison import find_poison
 from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.spikes import SpikeDetector
+from lightning_nanguard.checks.start import damaged_moments, infinite_parameters
 from lightning_nanguard.diagnosis.experiments import (
     are_weights_at_fault,
     diagnose_update,
     fault_at_scale_one,
     reproduce_error,
     window_loss,
+    with_finite_parameters,
+    writes_poison,
 )
 from lightning_nanguard.diagnosis.findings import Diagnosis, InputFinding, Unknown, diagnose_poison
+from lightning_nanguard.diagnosis.insights import with_state_insight
 from lightning_nanguard.diagnosis.investigator import Investigator
 from lightning_nanguard.engine.rollbacks import Rollbacks
 from lightning_nanguard.engine.update import StepError, Update
@@ -45,6 +49,19 @@ class Examiner:
         self.may_replay = run.why_no_replay is None
         self._poison_is_known = False
         """Whether ``action="warn"`` has reported the poison that the state holds."""
+        self._damaged_moments: list[str] | None = None
+        """``None`` until the state that the run begins with has been looked at."""
+
+    def check_start(self, is_reloaded: bool = False) -> None:
+        """Warn once of a state that can't train well, although it holds no poison."""
+        if self._damaged_moments is not None and not is_reloaded:
+            return
+        model, reporter, self._damaged_moments = self.host.model, self.run.reporter, []
+        with reporter.shielded("check the state that the run begins with"):
+            self._damaged_moments = list(damaged_moments(model, self.host.optimizers))
+            infinite = list(infinite_parameters(model))
+            if self.host.ranks.rank == 0 or model.is_sharded:
+                reporter.bad_start(infinite, self._damaged_moments)
 
     def replayer(self, update: Update, index: int) -> Replayer:
         """Return a replayer for one of an update's batches."""
@@ -68,6 +85,7 @@ class Examiner:
             good=recorder.good_batch(update.window),
             has_trained=recorder.usual_infinities is not None,
             usual_infinities=recorder.usual_infinities or (),
+            damaged_moments=self._damaged_moments or (),
         )
         return Replayer(scene, host.ranks, self.run.reporter.failed)
 
@@ -163,8 +181,14 @@ class Examiner:
         return any(history.points_to_rate() for history in self.run.ledger.histories.values())
 
     def _diagnose_poisoned_step(self, case: Case, poison: Poison, failure: Failure, replayer: Replayer) -> None:
-        """The weights that the step began with are gone, so there is nothing to replay."""
+        """The weights that the step began with are gone, so a replay can only show that the step itself writes them."""
         early_moves = self.host.early_moves
+        if self.may_replay and poison.check == "parameter" and not (failure.was_applied or self._poison_is_known):
+            healed = replayer.of(with_finite_parameters(replayer.scene, poison.parameters))
+            if early_moves is None and writes_poison(healed, poison.parameters):
+                case.diagnosis = self.investigator.diagnose(healed, failure)
+                self._poison_is_known = not self.run.options.drops_steps
+                return
         case.diagnosis = self._diagnose_poison(poison, has_moved=early_moves is not None)
         if failure.inputs and (case.diagnosis.finding is None or failure.was_applied) and not self._poison_is_known:
             case.diagnosis = self.investigator.name_input(replayer, failure.inputs[0])
@@ -188,7 +212,7 @@ class Examiner:
         for optimizer, replayer in rollbacks.recorded:
             if optimizer in suspects and (diagnosis := diagnose_update(replayer, optimizer, poison)):
                 rollbacks.suspect_optimizer(False)
-                return diagnosis
+                return with_state_insight(diagnosis, model)
         if suspects and has_updated and not rollbacks.recorded and self.may_replay:
             rollbacks.suspect_optimizer(True)
-        return diagnose_poison(poison, model, optimizers, has_updated)
+        return with_state_insight(diagnose_poison(poison, model, optimizers, has_updated), model)

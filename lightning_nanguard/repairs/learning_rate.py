@@ -68,12 +68,12 @@ class LearningRateRepair(Repair):
         return self._find_cut(case.number, math.nan, case.replayer)
 
     def offer(self, case: Case, may_replay: bool) -> str | None:
-        history, cause = self.run.ledger.histories[case.number], case.diagnosis.cause
+        history, diagnosis = self.run.ledger.histories[case.number], case.diagnosis
         growth = history.growth(math.nan if case.reading is None else case.reading.loss)
-        is_data = isinstance(case.diagnosis.finding, InputFinding) or (cause is not None and cause.kind == "data")
-        # A first update that is far too large leaves no trend, only large values on any rows.
+        is_data = isinstance(diagnosis.finding, InputFinding) or diagnosis.blame in ("sample", "loader")
+        # A first update that is far too large leaves no trend.
         has_blown_up = (
-            cause is not None and cause.symptom == "large" and case.diagnosis.rows.basis is RowBasis.EVERY_ROW
+            diagnosis.blame == "weights" and diagnosis.trail is not None and diagnosis.trail.symptom == "large"
         )
         if growth is None or is_data or not (history.points_to_rate() or (may_replay and has_blown_up)):
             return None

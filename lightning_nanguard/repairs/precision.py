@@ -10,7 +10,7 @@ from lightning_nanguard.base.precision import HALF, in_float32
 from lightning_nanguard.base.text import Line, some_of
 from lightning_nanguard.case import Case, Remedy
 from lightning_nanguard.diagnosis.findings import InputFinding
-from lightning_nanguard.diagnosis.insights import passes_in_float32
+from lightning_nanguard.diagnosis.switches import passes_in_float32
 from lightning_nanguard.repairs.repair import Repair
 from lightning_nanguard.rerun.replay import Attempt, Request
 from lightning_nanguard.rerun.replayer import Replayer
@@ -50,7 +50,7 @@ class PrecisionRepair(Repair):
         )
         if replayer is None or not may_be_precision or not self.is_worth_trying(case):
             return None
-        search = partial(_find_modules, replayer, is_curable="float32" in diagnosis.cures)
+        search = partial(_find_modules, replayer, is_curable=diagnosis.blame == "precision")
         found = replayer.leads("find the modules that overflow", search)
         if not found:
             return None
@@ -70,7 +70,8 @@ class PrecisionRepair(Repair):
 
     def offer(self, case: Case, may_replay: bool) -> str | None:
         benefit = "run only the modules that overflow in float32, in which this step is finite"
-        return self.worded_offer(benefit, is_tested=True) if may_replay and "float32" in case.diagnosis.cures else None
+        is_tested = case.diagnosis.blame == "precision" and case.diagnosis.has_insight
+        return self.worded_offer(benefit, is_tested=True) if may_replay and is_tested else None
 
     def _choose(self, modules: Modules) -> None:
         self.run.ledger.float32_modules = modules

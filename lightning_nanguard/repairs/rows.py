@@ -62,6 +62,8 @@ class RowsRepair(Repair):
     def offer(self, case: Case, may_replay: bool) -> str | None:
         if not may_replay or case.replayer is None or not case.diagnosis.rows.rows:
             return None
+        if len(case.diagnosis.rows.rows) == case.diagnosis.rows.total:
+            return None
         is_tested = bool(case.diagnosis.reproduced)  # a step that needed no replay is spared this one too
         if is_tested and not _without_rows(case, case.replayer, Status.BROKEN, Status.FAILED):
             return None

@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from lightning_nanguard._compat.frames import TORCH_FOLDER
 from lightning_nanguard.base.model import ModelIndex
-from lightning_nanguard.base.text import Line, some_of
+from lightning_nanguard.base.text import BLAME, Line, some_of
 from lightning_nanguard.diagnosis.findings import (
+    CompiledFinding,
+    Definition,
     Diagnosis,
     InputFinding,
     NormFinding,
@@ -17,7 +20,7 @@ from lightning_nanguard.diagnosis.findings import (
     TracedFinding,
     UpdateFinding,
 )
-from lightning_nanguard.diagnosis.hints import STATE_HINTS, hint_for
+from lightning_nanguard.diagnosis.hints import STATE_HINTS, hint_for, hint_for_input, hint_for_stored
 from lightning_nanguard.incident import Culprit
 from lightning_nanguard.rerun.replay import Reach
 from lightning_nanguard.rerun.tracing.origins import Operand, Origin
@@ -35,7 +38,11 @@ _EVENTS = {
     "cancellation": ", where two nearly equal values cancelled",
     "epsilon": ", where an eps was lost to rounding",
     "rounding": ", where the difference was lost to rounding",
+    "equal": ", whose operands are equal",
+    "constant": ", whose values are all equal",
 }
+_SYMPTOMS = {"zero": "0", "tiny": "tiny value", "negative": "negative value", "large": "large value", "other": "value"}
+_BLAMES = {"state": "the stored state", "kernel": "a kernel"}
 _ROWS = {
     RowBasis.IN_INPUT: "{rows} of {batch}",
     RowBasis.CONFIRMED: "{rows} of {batch}, confirmed by replay",
@@ -50,11 +57,12 @@ _ROWS = {
     "model. LoopGuard can replay all of it",
     RowBasis.NO_HEALTHY_ROWS: "unknown; there were no healthy rows to compare them with",
     RowBasis.NOT_REBUILT: "unknown; the batch did not fail alike when it was built again from the dataset",
+    RowBasis.NOT_FETCHED: "unknown; the samples could not be fetched again: {error}",
     RowBasis.PROBE_RAISED: "unknown; the step raised an error when some rows were replaced",
     RowBasis.TOO_MANY_PROBES: "unknown; too many rows take part for the search to end in time",
     RowBasis.NO_SINGLE_ROW: "no single row sets it off; it takes several, or the whole batch",
-    RowBasis.EVERY_ROW: "every row fails, so the model is at fault and not the data",
-    RowBasis.HEALTHY_ROWS_TOO: "none; healthy rows fail alike, so look at the model and at data from elsewhere",
+    RowBasis.EVERY_ROW: "none in particular; it fails with other rows too",
+    RowBasis.HEALTHY_ROWS_TOO: "none; healthy rows fail alike",
     RowBasis.DEPENDS_ON_DRAW: "it depends on a random draw and not on the data",
 }
 
@@ -71,27 +79,34 @@ def culprit_of(diagnosis: Diagnosis, model: ModelIndex) -> Culprit | None:
         fields, evidence = _traced(TracedFinding(finding.origin, Reach("output", poison.tensor)), Diagnosis(), model)
         fields |= {"module": model.owner_of(poison.owner or ""), "tensor": poison.tensor}
     elif isinstance(finding, InputFinding):
-        was_cast = finding.is_half and finding.kind != "NaN"
-        fields = {"tensor": finding.path, "hint": STATE_HINTS["input_cast" if was_cast else "input"]}
+        fields = {"tensor": finding.path, "hint": hint_for_input(finding, diagnosis)}
         verb = "is" if finding.bad == 1 else "are"
         why = f"{finding.bad} of its {finding.total} values {verb} {finding.kind} ({finding.description})"
         evidence = [("Why", why + _place_in_input(finding))] if finding.total else []
+        evidence += _born(diagnosis.birth)
+    elif isinstance(finding, CompiledFinding):
+        fields, evidence = {"module": finding.module, "hint": STATE_HINTS["compiled"]}, []
     elif isinstance(finding, NormFinding):
         name = finding.largest.parameter
         fields = {"module": model.owner_of(name), "tensor": name, "hint": STATE_HINTS["grad_norm"]}
         evidence = [("Why", f"it has the largest gradient, of norm {finding.largest.norm:.3g}")]
     else:
-        module = None if finding.poison.owner is None else model.owner_of(finding.poison.owner)
-        fields, evidence = {"module": module, "tensor": finding.poison.tensor, "hint": STATE_HINTS[finding.cause]}, []
+        poison = finding.poison
+        hint = hint_for_stored(diagnosis.definition) if finding.cause == "initial" else STATE_HINTS[finding.cause]
+        fields = {"module": poison.owner and model.owner_of(poison.owner), "tensor": poison.tensor, "hint": hint}
+        evidence = [("Why", f"it holds {poison.kind}, first at {list(poison.element)}")] if poison.element else []
     rows, patch = diagnosis.rows, diagnosis.patch
     return Culprit(
         phase=finding.phase,
         rank=diagnosis.rank,
         rows=rows.rows,
         samples=rows.indices,
+        sample_ids=tuple(s.labels[0][1] for s in rows.samples if s.labels and s.is_guilty is not False),
+        blame=diagnosis.blame,
+        sources=diagnosis.sources,
         patch=None if patch is None else patch.diff,
         key=finding.key,
-        evidence=(*evidence, *_rows(rows), *_cures(diagnosis)),
+        evidence=(*_blame(diagnosis), *evidence, *_defined(diagnosis), *_rows(rows), *_no_patch(diagnosis)),
         **fields,
     )
 
@@ -101,8 +116,7 @@ def _traced(finding: TracedFinding, diagnosis: Diagnosis, model: ModelIndex) -> 
     site = origin.site
     if site is None:
         why = f"it holds {origin.kind} at {list(origin.first_index)}, which reached {_reached(finding.reach)}"
-        is_computed = origin.source == "attribute" or (origin.source == "buffer" and origin.kind != "NaN")
-        hint = STATE_HINTS["attribute" if is_computed else "initial"]
+        hint = hint_for_stored(diagnosis.definition or Definition(None, origin.source == "parameter"))
         return {"module": model.owner_of(origin.tensor or ""), "tensor": origin.tensor, "hint": hint}, [("Why", why)]
     line = site.lines[0] if site.lines else site.library
     fields = {
@@ -115,6 +129,7 @@ def _traced(finding: TracedFinding, diagnosis: Diagnosis, model: ModelIndex) -> 
     return fields, [
         *_places(site),
         ("Why", _why(origin)),
+        *(_born(origin) if origin.numpy_errors else ()),
         *_cause(diagnosis),
         ("Path", _path(finding)),
         *_ignored(finding),
@@ -130,23 +145,52 @@ def _line_of(site: Site | None) -> str:
     return f" ({line})" if line else ""
 
 
+def _blame(diagnosis: Diagnosis) -> Iterator[Line]:
+    if (ruling := diagnosis.ruling) is not None:
+        yield BLAME, f"{_BLAMES.get(ruling.blame, f'the {ruling.blame}')}. {ruling.because}."
+
+
+def _born(birth: Origin | None) -> Iterator[Line]:
+    """Show where the loader or NumPy made a value."""
+    if birth is None:
+        return
+    for kind, line in birth.numpy_errors[:2]:
+        yield "Born", f'NumPy reported "{kind}" at {line}'
+        yield "", line.source
+    if not birth.numpy_errors and birth.site is not None and birth.site.lines:
+        yield "Born", f"{_why(birth)}, at {birth.site.lines[0]}"
+        yield from _places(birth.site)
+
+
+def _defined(diagnosis: Diagnosis) -> Iterator[Line]:
+    if diagnosis.definition is not None and (line := diagnosis.definition.line) is not None:
+        yield "Defined", f"{line}  {line.source}"
+
+
 def _cause(diagnosis: Diagnosis) -> Iterator[Line]:
-    cause, sentences = diagnosis.cause, []
-    if cause is not None:
-        value = {"zero": "0", "negative": "negative value", "large": "large value"}[cause.symptom]
-        place = cause.tensor if cause.site is None else f"{cause.site.op.strip('_')}{_line_of(cause.site)}"
-        detail = f", which reaches {cause.peak:.3g}" if cause.symptom == "large" else _EVENTS.get(cause.kind, "")
-        sentences.append(f"The {value} goes back to {place}{detail}.")
-    if diagnosis.fails_in_float64 is not None:
-        sentences.append("The step fails in float64 too." if diagnosis.fails_in_float64 else "In float64 it is finite.")
+    trail = diagnosis.trail
+    if trail is None or trail.symptom not in _SYMPTOMS:
+        return
+    ends, sentences = [f"{end.name}{list(end.element) or ''}" for end in trail.ends], []
+    if trail.site is not None:
+        place = f"{trail.site.op.strip('_')}{_line_of(trail.site)}{_EVENTS.get(trail.event or '', '')}"
+        sentences.append(f"The {_SYMPTOMS[trail.symptom]} comes from {place}.")
+    if trail.event == "equal" and len(ends) == 2 and trail.ends[0].value == trail.ends[1].value:
+        sentences.append(f"{ends[0]} equals {ends[1]}: both are {trail.ends[0].value:.4g}.")
+    elif ends:
+        alike = f", one of {trail.alike} alike" if trail.alike > 1 and len(ends) == 1 else ""
+        values = " and ".join(f"{name} = {end.value:.4g}" for name, end in zip(ends, trail.ends, strict=True))
+        sentences.append(f"{'That' if sentences else f'The {_SYMPTOMS[trail.symptom]}'} goes back to {values}{alike}.")
+    elif sentences and trail.names:
+        sentences.append(f"That depends on {' and '.join(trail.names)}.")
+    sentences += ["In float64 it is finite."] if diagnosis.is_finite_in_float64 else []
     if sentences:
         yield "Cause", " ".join(sentences)
 
 
-def _cures(diagnosis: Diagnosis) -> Iterator[Line]:
-    settings = {"float32": "in float32", "math_attention": "under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"}
-    if diagnosis.cures:
-        yield "Tested", f"a replay is finite {', and also '.join(settings[cure] for cure in diagnosis.cures)}."
+def _no_patch(diagnosis: Diagnosis) -> Iterator[Line]:
+    if diagnosis.why_no_patch:
+        yield "Patch", f"none, since {diagnosis.why_no_patch}"
 
 
 def _place_in_input(finding: InputFinding) -> str:
@@ -156,18 +200,26 @@ def _place_in_input(finding: InputFinding) -> str:
 
 
 def _rows(rows: Rows) -> Iterator[Line]:
+    if rows.basis is RowBasis.CONFIRMED and rows.are_guilty is False:
+        rows = replace(rows, basis=RowBasis.IN_INPUT)  # it says only where the fault lay this time
     if rows.basis in _ROWS:
         numbers = some_of(rows.rows or (), 16)
         batch = "the samples drawn for this batch" if rows.are_in_drawn_order else "this batch"
         named_rows = f"row {numbers}" if len(rows.rows or ()) == 1 else f"rows {numbers}"
-        yield "Rows", _ROWS[rows.basis].format(rows=named_rows, batch=batch)
+        yield "Rows", _ROWS[rows.basis].format(rows=named_rows, batch=batch, error=rows.error)
     if rows.drawn:
         yield "Batch", f"its rows are, in order, the dataset's samples {some_of(rows.drawn, _SHOWN_BATCH)}"
-    named = [] if rows.basis is RowBasis.BY_DRAW else [name for name in map(_sample, rows.samples) if name]
+    suspects = [] if rows.basis is RowBasis.BY_DRAW else [s for s in rows.samples if s.is_guilty is not False]
+    named = [name for name in map(_sample, suspects) if name]
     for number, name in enumerate(named[:_SHOWN_SAMPLES]):
         yield "" if number else "Sample" if len(named) == 1 else "Samples", name
     if len(named) > _SHOWN_SAMPLES:
         yield "", f"and {len(named) - _SHOWN_SAMPLES} more"
+    if named and rows.are_guilty is None:
+        yield (
+            "",
+            "not fetched again, so a random transform may be at fault instead" + (rows.error and f": {rows.error}"),
+        )
 
 
 def _sample(sample: Sample) -> str:
@@ -180,6 +232,8 @@ def _sample(sample: Sample) -> str:
         place = f"dataset[{sample.key}]"
     elif sample.place_in_stream is not None:
         place = f"item {sample.place_in_stream} of this epoch's stream, counting from 0"
+    elif sample.batch_in_stream is not None:
+        place = f"row {sample.row} of batch {sample.batch_in_stream} of this epoch's stream, counting from 0"
     else:
         return ", ".join(details)
     return f"{place} ({', '.join(details)})" if details else place
@@ -250,7 +304,8 @@ def _path(finding: TracedFinding) -> str:
 
 
 def _ignored(finding: TracedFinding) -> Iterator[Line]:
-    misused = finding.origin.root.parent
-    masks = list(dict.fromkeys(f"{mask.kind} {_where(mask)}" for mask in finding.masks if mask is not misused))
+    """List the infinities that a reader would find in the batch or the weights, and could take for the cause."""
+    shown = [m for m in finding.masks if m.source in ("input", "parameter") and m is not finding.origin.root.parent]
+    masks = list(dict.fromkeys(f"{mask.kind} {_where(mask)}" for mask in shown))
     if masks:
         yield "Ignored", "deliberate masks: " + some_of(masks, 3, "; ")

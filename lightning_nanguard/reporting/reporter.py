@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from lightning_nanguard.base.batches import MAX_DEPTH, MAX_OBJECTS
-from lightning_nanguard.base.text import WIDTH, count
+from lightning_nanguard.base.text import WIDTH, count, printable, some_of
 from lightning_nanguard.checks.failure import Spike
 from lightning_nanguard.checks.history import RunUp
 from lightning_nanguard.checks.window import NotKept
@@ -24,6 +24,7 @@ from lightning_nanguard.state.snapshots import Room
 
 UNTHINNED_REPEATS = 3
 """Later repeats of a culprit are printed at the 4th, 16th, 64th and so on."""
+SHOWN_CAUSES = 5
 HIGH_SHARE = 0.05
 DROPS_FOR_A_SHARE = 10
 LOST_DATA_ADVICE = "The model learns nothing from those, so fix the cause."
@@ -167,6 +168,22 @@ class Reporter:
             "to change, so it had no copy. From now on it is copied before each step.",
         )
 
+    def bad_start(self, infinite: Sequence[tuple[str, tuple[int, ...]]], moments: Sequence[str]) -> None:
+        """Name the trainable parameters that begin with an infinity, and the optimizer's damaged moments."""
+        if infinite:
+            places = printable(some_of([f"{name}{list(index)}" for name, index in infinite], 4))
+            self.warn(
+                "infinite",
+                f"found an infinity in a trainable parameter, where it can't learn: {places}. Unless that is a "
+                "deliberate mask, check how it is initialised or loaded.",
+            )
+        if moments:
+            self.warn(
+                "moments",
+                f"found Adam's state damaged, in {printable(some_of(moments, 1))}: it is too small for its exp_avg, as "
+                "after a save in float16. The next updates may be far too large. Consider a fresh optimizer.",
+            )
+
     def graph_capture(self) -> None:
         self.warn("capture", "stands aside while a graph is captured. Steps that replay that graph are NOT guarded.")
 
@@ -208,7 +225,12 @@ class Reporter:
             )
         if ledger.cuts:
             lines.append(f"  It cut the learning rate {count(ledger.cuts, 'time')}.")
-        lines += [f"  {group}" for group in self._tally.groups()[:5]]
+        groups = self._tally.groups()
+        lines += [f"  {group}" for group in groups[:SHOWN_CAUSES]]
+        if rest := groups[SHOWN_CAUSES:]:
+            lines.append(f"  {sum(group.count for group in rest):>5} x {count(len(rest), 'other cause')}")
+        if (earlier := ledger.bad_steps - sum(group.count for group in groups)) > 0:
+            lines.append(f"  {earlier:>5} x in earlier runs of this guard")
         if ledger.samples:
             lines += textwrap.wrap(offenders(ledger.samples, 50), WIDTH, initial_indent="  ", subsequent_indent="    ")
         if (

@@ -15,6 +15,8 @@ class Group:
     first: Incident
     steps: list[int] = field(default_factory=list)
     samples: Counter[int] = field(default_factory=Counter)
+    sample_ids: dict[str, None] = field(default_factory=dict)
+    """In the order in which they came."""
     count: int = 0
     not_replayed: int = 0
     """Of the count, the repeats that only looked like it."""
@@ -46,6 +48,7 @@ class Tally:
         if self.keeps_steps:
             group.steps.append(incident.global_step)
             group.samples.update((incident.culprit and incident.culprit.samples) or ())
+            group.sample_ids |= dict.fromkeys(incident.culprit.sample_ids if incident.culprit else ())
         return group
 
     def groups(self) -> list[Group]:
@@ -68,7 +71,7 @@ def one_line(incident: Incident) -> str:
     """Report a repeat of a fault that has had its full report."""
     line, culprit = headline(incident), incident.culprit
     if incident.restored_step is not None:
-        line += f"; returned to step {incident.restored_step} and lost {count(incident.lost_steps, 'step')}"
+        line += f"; returned to step {incident.restored_step}{lost(incident.lost_steps)}"
     if culprit is not None:
         line += f"; again {title(culprit)}"
         if culprit.samples:
@@ -76,6 +79,11 @@ def one_line(incident: Incident) -> str:
         elif culprit.rows:
             line += f", rows {list(culprit.rows[:8])}"
     return line
+
+
+def lost(steps: int) -> str:
+    """Continue a sentence on a rollback with what it has cost, if anything."""
+    return f" and lost {count(steps, 'step')}" if steps else ""
 
 
 def offenders(samples: Counter[int], most: int) -> str:

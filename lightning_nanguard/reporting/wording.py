@@ -1,12 +1,11 @@
 """Putting a case into words: what was wrong, what the guard did, and what to do next."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from lightning_nanguard.base import text
 from lightning_nanguard.base.batch_copies import MAX_BYTES
 from lightning_nanguard.base.model import ModelIndex
-from lightning_nanguard.base.text import count
 from lightning_nanguard.case import Case, Plan, Reason
 from lightning_nanguard.checks.failure import Failure, Poison
 from lightning_nanguard.checks.history import Trend
@@ -15,6 +14,7 @@ from lightning_nanguard.diagnosis.findings import Diagnosis, Unknown
 from lightning_nanguard.incident import Incident
 from lightning_nanguard.options import Options
 from lightning_nanguard.reporting.culprits import culprit_of
+from lightning_nanguard.reporting.tally import lost
 from lightning_nanguard.state.memory import GB
 from lightning_nanguard.state.snapshots import Room
 
@@ -35,11 +35,23 @@ def incident_of(case: Case, model: ModelIndex, options: Options | None = None, r
         reproduced=case.diagnosis.reproduced,
         bundle=case.bundle.path,
         summary=summary(damaged, case.error),
-        notes=tuple(_notes(case, options, ranks)),
+        notes=(*_affected(damaged.parameters, model), *_notes(case, options, ranks)),
     )
 
 
+def _affected(names: Sequence[str], model: ModelIndex) -> Iterator[text.Line]:
+    if names and {name for name, parameter in model.parameters.items() if parameter.requires_grad}.difference(names):
+        yield "Affected", text.some_of(names, 4)
+
+
 def _notes(case: Case, options: Options | None, ranks: int) -> Iterator[text.Line]:
+    if case.replayer is not None and len(window := case.replayer.scene.window) > 1:
+        first, last = (micro.position.batch_idx for micro in (window[0], window[-1]))
+        if first != last:
+            yield (
+                "Batch",
+                f"this step has batches {first} to {last}, and the report is on {case.position.batch_idx}",
+            )
     if case.diagnosis.unknown is not None:
         yield "Unknown", why_unknown(case.diagnosis)
     if ranks > 1 and case.diagnosis.finding is None and case.failure is not None and case.failure.ranks:
@@ -81,8 +93,6 @@ _UNKNOWN = {
     "suggests a nondeterministic kernel, state outside the model, a hook that edits the gradients, or faulty hardware.",
     Unknown.OUTSIDE_MODEL: "the replay covers only the model's calls and found no fault there, so it most likely lies "
     "in the loss or other code of the loop. watch(..., trace=True) and nanguard run --trace see that code too.",
-    Unknown.ONLY_COMPILED: "the step was finite when replayed in eager mode, so only the code from torch.compile shows "
-    "it. Fused kernels round differently and draw other dropout masks; try this part without compiling it.",
     Unknown.REPLAY_RAISED: "the replay could not run: {error}",
     Unknown.NOT_TRACED: "the replay failed too, but the value could not be traced.",
     Unknown.UNSEEN_WRITE: "the replay did not see the value being made. It came from another thread or an earlier "
@@ -168,7 +178,7 @@ def action(plan: Plan, case: Case, options: Options) -> str:
             "The trained weights were kept."
         )
     elif plan.restore is not None:
-        done = f"Returned to step {plan.restore} and lost {count(case.lost_steps, 'step')}."
+        done = f"Returned to step {plan.restore}{lost(case.lost_steps)}."
         if plan.outcome == "rolled_back" and options.rollback_lr_factor != 1:
             done += f" The learning rates are multiplied by {options.rollback_lr_factor:g}."
     elif case.is_poisoned:
@@ -186,7 +196,7 @@ def next_step(plan: Plan, case: Case) -> str | None:
     if plan.outcome != "raised" or plan.reason is Reason.ACTION:
         return None
     if case.has_bad_data and not case.is_poisoned:
-        return "The data is corrupt. Fix or filter it, or raise max_consecutive_skips."
+        return "The batches hold NaN or Inf. Fix that, or raise max_consecutive_skips."
     if case.has_only_a_bad_loss:
         return 'The gradients are finite, so action="warn" trains on as without the guard. Or fix the cause.'
     return "Fix the cause, and resume from a checkpoint."

@@ -14,7 +14,7 @@ from lightning_nanguard._compat.patching import do_nothing
 from lightning_nanguard.base.precision import HALF
 from lightning_nanguard.base.tensors import overwrite, real_values
 from lightning_nanguard.rerun.asserts import launch_safely
-from lightning_nanguard.rerun.ops import OpCall, inspect_op, tensors_of
+from lightning_nanguard.rerun.ops import OpCall, OpInfo, inspect_op, tensors_of
 
 RunOp = Callable[[OpCall], Any]
 Observer = Callable[[OpCall, RunOp], Any]
@@ -48,6 +48,7 @@ class ReplayMode(compat.TorchDispatchMode):
         self.fill = fill
         """What uninitialised memory holds, since its real contents can't be had again."""
         self.has_allocated = self.uses_half = False
+        self.ops: set[OpInfo] = set()
         self.made_by: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
         self.new_gradients: dict[int, Tensor] = {}
         """By ``id``, the tensors that got their first gradient in this replay, such as a criterion's weights."""
@@ -67,6 +68,7 @@ class ReplayMode(compat.TorchDispatchMode):
         # Walking the graph would find these too, but crashes the process on one that is thousands of nodes deep.
         if (leaf := compat.accumulating_leaf()) is not None and self.undo_writes and leaf.grad is None:
             self.new_gradients[id(leaf)] = leaf
+        self.ops.add(info)
         if info.is_collective:
             self.on_collective(info.name)
         for generator in call.generators if info.is_random else ():
@@ -100,7 +102,7 @@ class ReplayMode(compat.TorchDispatchMode):
         if storage is not None and storage not in self.made_by and tensor.layout == torch.strided:
             key = (id(storage), tensor.storage_offset(), tensor.shape, tensor.stride())
             if key not in self._overwritten:
-                self._overwritten[key] = (tensor, tensor.detach().clone())
+                self._overwritten[key] = (tensor, torch.clone(tensor.detach()))
 
     def restore(self) -> None:
         """Take back the replay's writes, random draws and new gradients."""

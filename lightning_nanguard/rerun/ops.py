@@ -9,10 +9,7 @@ from torch import Tensor
 
 from lightning_nanguard._compat import torch as compat
 
-Fact = Literal[
-    "allocates", "makes_blank", "is_layer", "keeps_zero", "keeps_sign", "underflows", "adds", "clamps", "has_pole"
-]
-_MOVING = "clone unsafe_view to_copy index index_select gather cat stack repeat flip roll"
+Fact = Literal["allocates", "makes_blank", "is_layer", "underflows", "adds", "clamps"]
 _OPS: dict[Fact, str] = {
     # Its result is uninitialised memory.
     "allocates": "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
@@ -20,15 +17,10 @@ _OPS: dict[Fact, str] = {
     "makes_blank": "zeros zeros_like new_zeros clone",
     # It computes a whole layer, which torch counts as random for its dropout's sake. So does fused attention.
     "is_layer": "cudnn_rnn miopen_rnn lstm gru rnn_relu rnn_tanh rrelu_with_noise rrelu_with_noise_functional",
-    # Its result holds a 0, or a negative value, only if an operand does. ReLU, for one, makes zeros of its own.
-    "keeps_zero": f"{_MOVING} mul div pow sqrt sum mean abs amax max amin min linalg_vector_norm neg",
-    "keeps_sign": f"{_MOVING} sum mean amax max amin min add div mul",
     # It can round a positive value to 0.
     "underflows": "exp exp2 softmax sigmoid softplus mul div pow to_copy",
     "adds": "add sub rsub",
     "clamps": "clamp clamp_min",
-    # It, or its slope, is infinite at 0.
-    "has_pole": "div reciprocal rsqrt log log2 log10 log1p xlogy pow sqrt",
 }
 
 
@@ -43,7 +35,7 @@ class OpInfo(NamedTuple):
     """What torch and the table say of an op."""
 
     name: str
-    arguments: list[str]
+    arguments: tuple[str, ...]
     written: frozenset[str]
     facts: frozenset[Fact] = frozenset()
     is_view: bool = False
@@ -55,13 +47,13 @@ class OpInfo(NamedTuple):
 @cache
 def inspect_op(op: Any) -> OpInfo:
     if not compat.is_operator(op):
-        return OpInfo(op.name(), [], frozenset())
+        return OpInfo(op.name(), (), frozenset())
     name = op.__name__.partition(".")[0]
     communicates = op.namespace in compat.COLLECTIVE_NAMESPACES
     passes_through = communicates and ("wait" in name or "wrap" in name)
     return OpInfo(
         name=name,
-        arguments=compat.argument_names(op),
+        arguments=tuple(compat.argument_names(op)),
         written=compat.written_arguments(op),
         facts=facts_of(name),
         is_view=op.is_view or passes_through or torch.Tag.inplace_view in op.tags,

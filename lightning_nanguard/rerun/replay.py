@@ -18,7 +18,7 @@ from lightning_nanguard.base import batches
 from lightning_nanguard.base.batch_copies import copy_for_replay
 from lightning_nanguard.base.saved import signals_held
 from lightning_nanguard.base.step import Backward, BadOutput
-from lightning_nanguard.base.tensors import comparable, nonfinite_kind
+from lightning_nanguard.base.tensors import is_additive_mask, nonfinite_kind
 from lightning_nanguard.checks.failure import LargestGradient
 from lightning_nanguard.checks.norms import Norms, nonfinite_among, read, sketch
 from lightning_nanguard.checks.reading import Reading
@@ -30,9 +30,11 @@ from lightning_nanguard.rerun.mode import ReplayMode
 from lightning_nanguard.rerun.sandbox import activations_on_cpu, sandbox
 from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.rerun.tracing.healer import Cure, Healer
-from lightning_nanguard.rerun.tracing.lineage import Ancestor, Historian
+from lightning_nanguard.rerun.tracing.lineage import Trail, follow_back
+from lightning_nanguard.rerun.tracing.numpy_errors import noting_numpy_errors
 from lightning_nanguard.rerun.tracing.origins import Origin
 from lightning_nanguard.rerun.tracing.sites import SiteFinder, is_own_file
+from lightning_nanguard.rerun.tracing.tape import Tape
 from lightning_nanguard.rerun.tracing.tracer import Tracer
 from lightning_nanguard.state.buffers import SavedBuffers
 from lightning_nanguard.state.module_state import attribute_tensors
@@ -51,13 +53,16 @@ class Request:
     with_earlier_batches: bool = False
     fill: float = 0.0
     """What uninitialised memory holds."""
-    other_draws: bool = False
+    other_draws: int = 0
+    """Each number above 0 gives the step other random numbers."""
     runs_to_end: bool = False
     """Whether to run the backward pass whatever the loss is, as the live step does."""
     cure: Cure | None = None
     history_of: tuple[Any, ...] | None = None
-    """The key of the origin whose operands to follow back."""
+    """The key of the origin whose guilty element to follow back."""
     in_float64: bool = False
+    watched: Sequence[str] = ()
+    """The names of parameters to look at when the step has ended."""
     sketches_gradients: bool = False
     change: Callable[[Scene], AbstractContextManager[Any]] | None = None
     """Changes the model or the code during the replay. It must be a module's function, or a ``partial`` of one."""
@@ -102,8 +107,12 @@ class Attempt:
     loss: float = 0.0
     uses_half: bool = False
     """Whether any op gave float16 or bfloat16."""
+    has_drawn: bool = False
+    """Whether a traced replay drew random numbers."""
+    op_names: frozenset[str] = frozenset()
     has_gradients: bool = False
     gradients_are_zero: bool = False
+    has_spoiled_watched: bool = False
     error: Exception | None = None
     error_site: tuple[Any, ...] | None = None
     """The error's type, file and line."""
@@ -114,7 +123,7 @@ class Attempt:
     suspects: list[Origin] = field(default_factory=list)
     """The faults that a step had made when it raised, the likeliest cause first."""
     ops: int = 0
-    operands: list[Ancestor | None] = field(default_factory=list)
+    trail: Trail | None = None
     sketches: list[list[float] | None] = field(default_factory=list)
     """A few projections of the gradient of each of the scene's parameters."""
     is_faithful: bool = True
@@ -215,7 +224,7 @@ class _Replay:
             buffers.capture()
             self._add_observers(mode, copy.tensors, stack)
             micro.rng.restore()
-            if request.other_draws:
+            for _ in range(request.other_draws):
                 micro.rng.diverge()
             try:
                 self._run_step(micro, copy.batch, mode, self._backward)
@@ -225,7 +234,11 @@ class _Replay:
                 self._note_suspects()
                 raise
             finally:
-                self.result.uses_half = mode.uses_half
+                self.result.uses_half, self.result.op_names = mode.uses_half, frozenset(op.name for op in mode.ops)
+                self.result.has_drawn = request.trace and not micro.rng.is_current()
+                self.result.has_spoiled_watched = any(
+                    nonfinite_kind(scene.model.parameters[n]) for n in request.watched
+                )
             self._judge(mode, buffers)
 
     def _mode(self, stack: ExitStack, fill: float = 0.0) -> ReplayMode:
@@ -243,17 +256,19 @@ class _Replay:
             return
         self.tracer = Tracer(mode, SiteFinder(model.module_names, self.scene.step.function, self._run_step.__code__))
         self.tracer.on_tick = request.on_tick
+        stack.enter_context(noting_numpy_errors(self.tracer.sites, self.tracer.numpy_errors))
         seeds = seed_origins(self.tracer, self.scene, inputs)
         if request.cure is not None:
             healer = Healer(mode, self.tracer, request.cure)
             for tensor in seeds:
                 healer.heal(tensor)
         if request.history_of is not None:
-            historian = Historian(mode, self.tracer, request.history_of)
-            historian.name(inputs, "input")
-            historian.name(model.parameters, "parameter")
-            historian.name(model.buffers(), "buffer")
-            stack.callback(lambda: setattr(result, "operands", historian.operands or []))
+            tape = Tape(mode, self.tracer, request.history_of)
+            tape.name(inputs, "input")
+            tape.name(model.parameters, "parameter")
+            tape.name(model.buffers(), "buffer")
+            tape.name(attribute_tensors(model), "attribute")
+            stack.callback(lambda: setattr(result, "trail", follow_back(tape)))
 
     def _run_step(self, micro: MicroBatch, batch: Any, mode: ReplayMode, backward: Backward) -> None:
         room = self.scene.room_on_cpu
@@ -350,7 +365,4 @@ def seed_origins(tracer: Tracer, scene: Scene, inputs: dict[str, Tensor]) -> lis
 
 def _masks_in(tensor: Tensor, is_usual: bool) -> tuple[str, ...]:
     """Say which infinities are deliberate. ``+inf`` must have been there in a good step, or stand among zeros."""
-    values = comparable(tensor.detach())
-    is_zero = values == 0
-    is_additive_mask = bool(is_zero.any() and (is_zero | values.isinf()).all())
-    return _BOTH_INFINITIES if is_usual or is_additive_mask else ("-Inf",)
+    return _BOTH_INFINITIES if is_usual or is_additive_mask(tensor) else ("-Inf",)

@@ -22,7 +22,7 @@ class Answer(NamedTuple):
 
     own: Attempt
     by_rank: list[Attempt]
-    """These lack the errors themselves, and the operands' histories."""
+    """These lack the errors themselves, and the trails."""
 
     @property
     def status(self) -> Status:
@@ -62,6 +62,10 @@ class Replayer:
         self._ranks = ranks or Ranks()
         self.rank = self._ranks.rank
         self._is_leading = self._is_over = False
+
+    def of(self, scene: Scene) -> "Replayer":
+        """Return a replayer of another scene, on the same ranks."""
+        return Replayer(scene, self._ranks, self.on_error)
 
     def run(self, request: Request) -> Answer:
         """Replay once. If a device runs out of memory, try once more with less, as all later replays then do."""
@@ -112,7 +116,7 @@ class Replayer:
         own = replay(self.scene, request, self.rank, self._vote_on_collective if has_company else None)
         if not self._is_over:
             self._vote(goes_on=False)
-        return Answer(own, self._ranks.gather(replace(own, error=None, operands=[])))
+        return Answer(own, self._ranks.gather(replace(own, error=None, trail=None)))
 
     def _vote_on_collective(self, name: str) -> None:
         """Let no rank wait in one of the step's collectives for a rank whose replay has ended."""

@@ -45,6 +45,9 @@ class Scene:
     has_trained: bool = False
     """Whether any step has been good, which shows what is deliberate."""
 
+    damaged_moments: Sequence[str] = ()
+    """The optimizer's state that no training could have made, as it was when the run began."""
+
     room_on_cpu: float = 0
     """The bytes of activations that a replay may move to the CPU. It is set once a replay has run out of memory."""
 

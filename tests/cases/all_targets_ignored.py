@@ -43,4 +43,5 @@ TRUTH = {
     "module": "disease_loss",
     "rows": None,
     "decoy": False,
+    "blame": ["code"],
 }

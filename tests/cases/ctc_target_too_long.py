@@ -47,4 +47,5 @@ TRUTH = {
     "module": "ctc",
     "rows": [7],
     "decoy": True,
+    "blame": ["code", "sample"],
 }

@@ -57,4 +57,5 @@ TRUTH = {
     "module": "stem.1",
     "rows": [7],
     "decoy": False,
+    "blame": ["kernel", "code", "sample"],
 }

@@ -39,4 +39,5 @@ TRUTH = {
     "module": "block",
     "rows": None,
     "decoy": True,
+    "blame": ["code"],
 }

@@ -62,4 +62,5 @@ TRUTH = {
     "decoy": False,
     "fix": "Replace the -inf padding by a finite value before the divergence is computed.",
     "source": "https://github.com/huggingface/trl/pull/5594",
+    "blame": ["loader", "code"],
 }

@@ -41,4 +41,5 @@ TRUTH = {
     "module": "block",
     "rows": None,
     "decoy": True,
+    "blame": ["code"],
 }

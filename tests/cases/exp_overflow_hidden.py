@@ -48,4 +48,5 @@ TRUTH = {
     "module": "gate",
     "rows": [2],
     "decoy": False,
+    "blame": ["code", "sample"],
 }

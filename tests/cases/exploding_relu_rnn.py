@@ -42,4 +42,5 @@ TRUTH = {
     "module": "rnn",
     "rows": None,
     "decoy": False,
+    "blame": ["state", "code", "sample"],
 }

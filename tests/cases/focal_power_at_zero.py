@@ -50,4 +50,5 @@ TRUTH = {
     "module": "criterion",
     "rows": [5],
     "decoy": True,
+    "blame": ["code", "sample"],
 }

@@ -48,4 +48,5 @@ TRUTH = {
     "module": "magnitude",
     "rows": [6],
     "decoy": False,
+    "blame": ["code", "sample"],
 }

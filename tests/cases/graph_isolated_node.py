@@ -71,4 +71,5 @@ TRUTH = {
     "decoy": False,
     "fix": "Clamp the number of neighbours to at least 1.",
     "source": "https://github.com/biomed-AI/Hist2ST/pull/7",
+    "blame": ["code", "sample"],
 }

@@ -55,4 +55,5 @@ TRUTH = {
     "module": "picker",
     "rows": [2],
     "decoy": True,
+    "blame": ["code"],
 }

@@ -40,4 +40,5 @@ TRUTH = {
     "module": "block",
     "rows": None,
     "decoy": False,
+    "blame": ["code"],
 }

@@ -51,4 +51,5 @@ TRUTH = {
     "module": "assign",
     "rows": [2],
     "decoy": False,
+    "blame": ["code", "sample"],
 }

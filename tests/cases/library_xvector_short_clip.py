@@ -57,4 +57,5 @@ TRUTH = {
     "module": "speaker",
     "rows": [5],
     "decoy": True,
+    "blame": ["code", "sample"],
 }

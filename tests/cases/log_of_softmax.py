@@ -44,4 +44,5 @@ TRUTH = {
     "module": "criterion",
     "rows": [1, 6],
     "decoy": False,
+    "blame": ["code", "sample"],
 }

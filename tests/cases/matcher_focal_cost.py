@@ -79,4 +79,5 @@ TRUTH = {
     "raises": True,
     "fix": "Replace non-finite costs by a large finite one before the solver.",
     "source": "https://github.com/huggingface/transformers/issues/47065",
+    "blame": ["precision"],
 }

@@ -54,4 +54,5 @@ TRUTH = {
     "module": "block.attention",
     "rows": [2],
     "decoy": True,
+    "blame": ["code", "sample"],
 }

@@ -51,4 +51,5 @@ TRUTH = {
     "module": "magnitude",
     "rows": [5],
     "decoy": False,
+    "blame": ["code", "sample"],
 }

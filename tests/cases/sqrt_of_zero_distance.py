@@ -57,4 +57,5 @@ TRUTH = {
     "module": "head.dist",
     "rows": [6],
     "decoy": False,
+    "blame": ["code", "sample"],
 }

@@ -46,4 +46,5 @@ TRUTH = {
     "module": "whiten",
     "rows": None,
     "decoy": False,
+    "blame": ["code", "loader"],
 }

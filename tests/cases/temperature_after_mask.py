@@ -51,4 +51,5 @@ TRUTH = {
     "module": "contrast",
     "rows": [6],
     "decoy": True,
+    "blame": ["code"],
 }

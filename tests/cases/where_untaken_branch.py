@@ -45,4 +45,5 @@ TRUTH = {
     "module": "compressor",
     "rows": [4],
     "decoy": False,
+    "blame": ["code", "sample"],
 }

@@ -60,4 +60,5 @@ TRUTH = {
     "module": "camera",
     "rows": [5],
     "decoy": False,
+    "blame": ["code", "sample"],
 }

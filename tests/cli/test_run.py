@@ -41,7 +41,7 @@ def incidents():
     ("story", "op", "evidence"),
     [
         ("hidden_overflow", "exp", "NaN in ExpBackward0"),
-        ("unlucky_draw", "log", "deliberate masks"),
+        ("unlucky_draw", "log", "log(0) gave -Inf"),
         ("which_division", "DivBackward0", "grew over"),
         ("root_of_zero", "SqrtBackward0", "NaN in PowBackward0"),
         ("clip_returns_nan", "SqrtBackward0", "Affected  variance\n"),

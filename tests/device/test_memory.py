@@ -71,14 +71,14 @@ def test_healthy_step_beside_a_quantised_base_takes_the_memory_of_an_unguarded_o
     assert peak(True) <= 1.05 * peak(False)
 
 
-@pytest.mark.parametrize(("dtype", "copies"), [(torch.int32, 1), (torch.float32, 4)])
+@pytest.mark.parametrize(("dtype", "copies"), [(torch.int32, 1), (torch.float32, 3)])
 def test_constant_buffer_is_not_copied_for_each_step_replay_or_snapshot(dtype, copies, accelerator):
     guard, step = guarded(WithTable(dtype), accelerator, snapshot_every=2, save_bundles=False)
     with CountsCopies() as counts:
         for value in [1.0] * 12 + [-1.0] * 5 + [1.0]:  # the fifth bad step lends each snapshot to a replay
             step(value)
     assert [incident.outcome for incident in guard.incidents] == ["skipped"] * 5
-    # For the snapshots. A float one also for a skip, for the snapshot of step 0, and in float64.
+    # For the snapshots. A float one also for a skip, and for the snapshot of step 0.
     assert counts.copies == copies
 
 

@@ -157,7 +157,7 @@ def test_infinity_from_before_the_step(is_buffer, values, is_blamed):
     model.register_buffer("scale", torch.tensor(values)) if is_buffer else setattr(model, "scale", torch.tensor(values))
     culprit = diagnose(model, lambda x: (model.scale * x * model.weight).sum(), torch.zeros(2)).culprit
     assert (culprit.tensor, culprit.op) == (("scale", None) if is_blamed else (None, "mul"))
-    assert ("before the step began" in culprit.hint) == is_blamed
+    assert culprit.blame == ("code" if 0 in values else "state")
 
 
 class Moments:

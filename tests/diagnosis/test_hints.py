@@ -184,16 +184,16 @@ HALF = {"dtype": torch.float16, "eps": 1e-4}
 STATE_CURES = {
     "input": ({"x": (NAN, 1)}, {"x": (0.0, 1)}),
     "input_cast": (HALF | {"x": (1e5, 1)}, HALF | {"x": (1e5 / 1e4, 1)}),
-    "initial": ({"start": NAN}, {"start": 0.0}),
     "grad_norm": ({"x": (1e25, 1e25)}, {"x": (10.0, 10.0)}),
     "learning_rate": ({"optimizer": huge_rate, "lr": INF}, {"optimizer": huge_rate, "lr": 0.1}),
     "epsilon": (HALF | {"eps": 1e-8}, HALF),
+    "zero_epsilon": ({"eps": 0.0}, {"eps": 1e-8}),
     "moment": (HALF | {"x": (3e4, 1)}, HALF | {"x": (3e4, 1), "clip": True}),
     "update": ({"optimizer": huge_rate, "lr": 1e38, "x": (0.0, 9)}, {"optimizer": huge_rate, "lr": 0.1, "x": (0.0, 9)}),
 }
 
 
-@pytest.mark.parametrize("name", [name for name in STATE_HINTS if name != "attribute"])  # see test_blame.py
+@pytest.mark.parametrize("name", sorted(STATE_HINTS.keys() - {"initial", "compiled"}))  # those are in test_causes.py
 def test_suggested_fix_cures_the_state(name):
     broken, fixed = STATE_CURES[name]
     assert first_hint(**broken) == STATE_HINTS[name]

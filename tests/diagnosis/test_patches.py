@@ -50,7 +50,7 @@ def added(incident):
         ("torch.log(y * 2).sum()", (0.0, 1.0), "torch.log((y * 2).clamp(min=1e-12)).sum()"),
         ("((y + 0) ** 0.5).sum()", (0.0, 1.0), "((y + 0).clamp(min=1e-12) ** 0.5).sum()"),
         ("(y / 3).acos().sum()", (3.0, 1.0), "(y / 3).clamp(-1 + 1e-6, 1 - 1e-6).acos().sum()"),
-        ("y.exp().sum()", (200.0, 1.0), "y.clamp(max=40).exp().sum()"),
+        ("(1 / (1 + y.exp())).sum()", (200.0, 1.0), "(1 / (1 + y.clamp(max=40).exp())).sum()"),
         ("y[x > 0].mean() + weight.sum()", (0.0, 0.0), "y[x > 0].mean().nan_to_num() + weight.sum()"),
         ("y.masked_fill(x < 0, -torch.inf).softmax(0)[0]", (-1.0, -1.0), "y.masked_fill(x < 0, -1e9).softmax(0)[0]"),
         ("(y.log() + (y + 5).log()).sum()", (-1.0, 1.0), "(y.clamp(min=1e-12).log() + (y + 5).log()).sum()"),
@@ -99,22 +99,22 @@ def test_demo_with_its_patch_has_no_incident():
         (
             "((y * y).mean(0, True) - y.mean(0, True) ** 2).log().sum()",
             (1e4, 1e4 + 1),
-            "cancelled. In float64",
+            "two nearly equal values cancelled",
             "hide",
             False,
         ),
         (
             "(-y).exp().log().sum()",
             (200.0, 1.0),
-            "exp (model.py:6), where it underflowed. In float64 it is",
+            "exp (model.py:6), where it underflowed. That goes back to batch[0] = 200. In float64 it is",
             "log space",
             True,
         ),
         ("(y.half() + 1e-8).log().sum()", (0.0, 1.0), "an eps was lost to rounding", "at least 1e-4", True),
         ("(1 - y.sigmoid()).log().sum()", (30.0, 1.0), "the difference was lost to rounding", "log1p", True),
-        ("y.log().sum()", (-1.0, 1.0), "goes back to batch. The step fails in float64 too", "data is negative", True),
-        ("y.expand(2, *y.shape).flatten().log().sum()", (-1.0, 1.0), "goes back to batch.", "data is negative", True),
-        ("(y * y).sum()", (1e30, 1.0), "goes back to batch, which reaches 1e+30", "far beyond", False),
+        ("y.log().sum()", (-1.0, 1.0), "goes back to batch[0] = -1.", "negative", True),
+        ("y.expand(2, *y.shape).flatten().log().sum()", (1.0, -1.0), "goes back to batch[1] = -1.", "negative", True),
+        ("(y * y).sum()", (1e30, 1.0), "goes back to batch[0] = 1e+30", "far beyond", False),
     ],
 )
 def test_hint_follows_the_cause(expression, bad, cause, hint, has_patch):
@@ -125,11 +125,12 @@ def test_hint_follows_the_cause(expression, bad, cause, hint, has_patch):
 
 def test_weights_that_grew_get_no_patch():
     weight = torch.ones(1, requires_grad=True)
-    guard = LoopGuard(weight, torch.optim.SGD([weight]))
+    guard = LoopGuard(weight, optimizer := torch.optim.SGD([weight], lr=50, maximize=True))
     guard.backward(lambda x: (x * weight).exp().sum(), torch.ones(4, 1))
-    weight.data.fill_(500)
+    optimizer.step()
+    optimizer.zero_grad()
     culprit = guard.backward(lambda x: (x * weight).exp().sum(), torch.ones(4, 1)).incident.culprit
-    assert ("Lower the learning rate" in culprit.hint, culprit.patch) == (True, None)
+    assert (culprit.blame, culprit.patch) == ("weights", None)
 
 
 def test_looking_for_a_patch_does_not_change_the_run():
@@ -164,7 +165,7 @@ def test_replay_checks_advice_on_precision(capsys):
     guard = NaNGuard(action="stop")
     fit(Large(), make_batches(1), guard, **scaler("cpu"))
     bundle = guard.incidents[0].bundle
-    assert "finite in float32" in dict(guard.incidents[0].culprit.evidence)["Tested"]
+    assert "finite in float32" in dict(guard.incidents[0].culprit.evidence)["Blame"]
     assert [replay(bundle, Large(), precision=name) is None for name in (None, "16-true", "bf16-mixed")] == [
         False,
         False,
@@ -197,7 +198,7 @@ def test_give_up_and_summary_carry_the_known_culprit(caplog):
 def test_give_up_has_the_cause_of_its_own_step():
     weight = torch.ones(1, requires_grad=True)
     guard = LoopGuard({"weight": weight}, torch.optim.SGD([weight]), max_consecutive_skips=2)
-    with pytest.raises(NonFiniteError, match="weight, which reaches 900"):
+    with pytest.raises(NonFiniteError, match=r"weight\[0\] = 900"):
         for size in (100, 900):
             weight.data.fill_(size)
             guard.backward(lambda x: (weight * x).exp().sum(), torch.ones(1))
@@ -239,3 +240,22 @@ def test_report_command_keeps_runs_apart(capsys):
         ("two", 1),
         ("one", 1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("expression", "bad", "why"),
+    [
+        ("y.exp().sum()", (200.0, 1.0), "only hides the fault"),
+        ("(1e-11 / y).sum()", (0.0, 1.0), "hangs on the edit's own constant"),
+    ],
+)
+def test_edit_that_only_hides_is_withheld(expression, bad, why):
+    culprit = first_incident(expression, bad, good=(0.5, 2.0)).culprit
+    assert culprit.patch is None
+    assert why in dict(culprit.evidence)["Patch"]
+
+
+def test_count_of_nothing_gets_its_patch_and_is_explained():
+    incident = first_incident("y.sum() / (x > 0).sum()", (0.0, 0.0))
+    assert added(incident) == "y.sum() / (x > 0).sum().clamp(min=1)"
+    assert "nothing to score" in incident.culprit.hint

@@ -117,7 +117,7 @@ def test_corrupt_data_never_causes_a_rollback(caplog):
 
 def test_endless_corrupt_data_raises():
     guard = NaNGuard()
-    with pytest.raises(NonFiniteError, match="The data is corrupt"):
+    with pytest.raises(NonFiniteError, match="The batches hold NaN or Inf"):
         fit(Net(), make_batches(7, range(7)), guard, max_steps=5, max_epochs=-1)
     assert outcomes(guard) == [("skipped", None)] * 99 + [("raised", None)]
 

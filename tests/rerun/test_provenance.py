@@ -200,7 +200,7 @@ def test_real_code(function, phase, op):
     assert source_of(culprit).endswith("# here")
 
 
-def test_report_gives_the_path_the_operands_and_the_ignored_mask():
+def test_report_gives_the_path_and_the_operands_but_no_plain_mask():
     def function(w):
         weights = w.masked_fill(torch.eye(4, dtype=torch.bool), -INF).softmax(1)
         return (weights * 0).pow(2).sum(1).sqrt().sum()
@@ -212,7 +212,13 @@ def test_report_gives_the_path_the_operands_and_the_ignored_mask():
         f"Inf in SqrtBackward0 (test_provenance.py:{line + 2}) -> NaN in PowBackward0 (test_provenance.py:{line + 2})"
         " -> 1 of 1 gradients"
     )
-    assert f"-Inf in masked_fill (test_provenance.py:{line + 1})" in evidence["Ignored"]
+    assert "Ignored" not in evidence
+
+
+def test_mask_in_the_batch_is_listed_as_ignored():
+    weight, mask = torch.ones(2, requires_grad=True), torch.tensor([0, -INF])
+    culprit = diagnose(weight, lambda mask: ((weight + mask).softmax(0) * 0).sqrt().sum(), mask).culprit
+    assert dict(culprit.evidence)["Ignored"] == "deliberate masks: -Inf in batch"
 
 
 def test_library_line_is_given_below_the_users():
@@ -227,7 +233,7 @@ def test_says_so_when_every_row_fails():
     model.head.bias.data.fill_(3e38)
     culprit = diagnose(model, model.loss, make_batches(1)[0]).culprit
     assert culprit.rows is None
-    assert "the model is at fault" in dict(culprit.evidence)["Rows"]
+    assert "it fails with other rows too" in dict(culprit.evidence)["Rows"]
 
 
 @pytest.mark.parametrize("rows", [[0], [5, 6], [1, 30]])
@@ -268,7 +274,7 @@ def test_model_is_not_blamed_for_a_row_that_the_loss_takes_from_elsewhere():
     current = []
     culprit = guarded(lambda _: (current[-1].log() * weight).sum(), weight, (current.append(b) or b for b in batches))
     assert culprit.rows is None
-    assert "data from elsewhere" in dict(culprit.evidence)["Rows"]
+    assert dict(culprit.evidence)["Rows"] == "none; healthy rows fail alike"
 
 
 def test_first_nan_label_is_not_blamed_for_an_infinite_loss():

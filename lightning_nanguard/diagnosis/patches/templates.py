@@ -15,6 +15,8 @@ class Edit(NamedTuple):
 
     node: ast.expr
     text: str
+    variant: str | None = None
+    """The same edit with its constant changed a hundredfold, which must make little difference."""
 
 
 class Template(NamedTuple):
@@ -24,7 +26,7 @@ class Template(NamedTuple):
     target: Callable[[ast.AST, tuple[str, ...]], Iterator[ast.expr]]
     """Yields the expressions to edit in a node, given the names that the op goes by."""
     text: str
-    """``EPS`` in it stands for a small number that the op's dtype can hold."""
+    """``EPS`` in it stands for a small number that the op's dtype can hold. ``_VARIANTS`` must know its constant."""
     fits: Callable[[Origin], bool] = lambda origin: True
 
 
@@ -88,6 +90,10 @@ def _is_half(origin: Origin) -> bool:
     return origin.dtype == torch.float16
 
 
+def _divides_by_integer(origin: Origin) -> bool:
+    return bool(origin.operands) and origin.operands[-1].description.startswith("int")
+
+
 def _is_nan(origin: Origin) -> bool:
     return origin.kind == "NaN"
 
@@ -97,8 +103,9 @@ _POSITIVE = ("log", "log2", "log10", "sqrt", "rsqrt", "pow")
 _SPREADS = ("std", "var")
 # A text that starts with + adds a keyword argument to the call.
 TEMPLATES = (
+    Template(_DIVISIONS, divisor, "{}.clamp(min=1)", _divides_by_integer),
     Template(_DIVISIONS, divisor, "{}.clamp(min=EPS)"),
-    Template(_DIVISIONS, divisor, "{}.clamp(min=1)"),
+    Template(_DIVISIONS, divisor, "{}.clamp(min=1)", lambda origin: not _divides_by_integer(origin)),
     Template(_DIVISIONS, any_call("normalize", "cosine_similarity"), "+eps=EPS"),
     Template(_POSITIVE, first_operand, "{}.clamp(min=EPS)"),
     Template(("log1p",), first_operand, "{}.float().clamp(min=-1 + 1e-6)"),
@@ -113,6 +120,19 @@ TEMPLATES = (
     Template(("pow", "sum", "exp", "mul", "linalg_vector_norm"), first_operand, "{}.float()", _is_half),
 )
 MASK_EDITS = ("-1e9", "-1e4")
+_VARIANTS = {
+    "1e-12": "1e-10",
+    "1e-6": "1e-4",
+    "1e-4": "1e-2",
+    "=40": "=35.4",
+    "=10": "=5.4",
+    "1e9": "1e7",
+    "1e4": "1e2",
+}
+
+
+def _edit(node: ast.expr, text: str) -> Edit:
+    return Edit(node, text, next((text.replace(old, new) for old, new in _VARIANTS.items() if old in text), None))
 
 
 def edits_for(origin: Origin, tree: ast.AST, line: int) -> Iterator[Edit]:
@@ -124,13 +144,13 @@ def edits_for(origin: Origin, tree: ast.AST, line: int) -> Iterator[Edit]:
     for template in TEMPLATES:
         for node in _nodes_on(line, tree) if op in template.ops and template.fits(origin) else ():
             targets = (target for target in template.target(node, names) if not isinstance(target, ast.Constant))
-            yield from (Edit(target, template.text.replace("EPS", epsilon)) for target in targets)
+            yield from (_edit(target, template.text.replace("EPS", epsilon)) for target in targets)
 
 
 def edits_for_mask(tree: ast.AST, line: int) -> Iterator[Edit]:
     """Yield the edits that make a mask on a line finite."""
     for text in MASK_EDITS:
-        yield from (Edit(target, text) for node in _nodes_on(line, tree) for target in negative_infinity(node, ()))
+        yield from (_edit(target, text) for node in _nodes_on(line, tree) for target in negative_infinity(node, ()))
 
 
 def _nodes_on(line: int, tree: ast.AST) -> list[ast.AST]:

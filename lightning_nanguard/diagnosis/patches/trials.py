@@ -16,7 +16,7 @@ from types import CodeType, FunctionType
 from lightning_nanguard.diagnosis.findings import Patch
 from lightning_nanguard.diagnosis.patches.templates import Edit, edits_for, edits_for_mask
 from lightning_nanguard.rerun.replay import Attempt, Request
-from lightning_nanguard.rerun.replayer import Replayer
+from lightning_nanguard.rerun.replayer import Answer, Replayer
 from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.rerun.tracing.origins import Origin
 
@@ -95,21 +95,48 @@ _NO_NEWLINE = "\n\\ No newline at end of file\n"
 
 MAX_EDITS = 5
 MAX_GOOD_BATCH_TESTS = 2
+ABSURD = 100
+"""A patched loss that is this many times a good one, or 1 if that is more, only hides the fault."""
 
 
-def find_patch(origin: Origin, replayer: Replayer, good: Request) -> Patch | None:
-    """Return an edit that makes the bad step finite, and leaves a ``good`` batch's loss and gradients as they were."""
-    good, before, tests = replace(good, sketches_gradients=True), None, 0
-    for source, edited in islice(_candidates(origin, replayer.scene), MAX_EDITS):
-        edit = partial(_with_edit, source.path, edited)
-        if not replayer.run(Request(with_earlier_batches=True, runs_to_end=True, change=edit)).passed:
+def find_patch(origin: Origin, replayer: Replayer, good: Request | None) -> Patch | str:
+    """Return an edit that cures the bad step and leaves a ``good`` batch as it was, or else say why there is none."""
+    flaws, before, has_tried = [], None, False
+    for source, edit in islice(_candidates(origin, replayer.scene), MAX_EDITS):
+        if good is None:
+            return "there is no good batch on which to test one"
+        bad, has_tried = _edited(Request(with_earlier_batches=True, runs_to_end=True), source, edit), True
+        if not (cured := replayer.run(bad)).passed:
             continue
-        before, after = before or replayer.run(good), replayer.run(replace(good, change=edit))
-        if before.passed and after.passed and all(map(_are_alike, before.by_rank, after.by_rank)):
-            return source.patch(edited)
-        if (tests := tests + 1) == MAX_GOOD_BATCH_TESTS:
+        good = replace(good, sketches_gradients=True)
+        before = before or replayer.run(good)
+        usual = max(abs(before.loss), 1 / len(replayer.scene.window))
+        if abs(cured.loss) > ABSURD * usual:
+            flaws.append(f"only hides the fault: its loss is {cured.loss:.3g}")
+        elif _hangs_on_constant(cured.loss, usual, replayer, bad, source, edit):
+            flaws.append("the loss then hangs on the edit's own constant")
+        elif _are_alike(before, replayer.run(_edited(good, source, edit))):
+            return source.patch(source.edited(edit))
+        else:
+            flaws.append("changes a good batch too")
+        if len(flaws) == MAX_GOOD_BATCH_TESTS:
             break
-    return None
+    if flaws:
+        return f"an edit makes the step finite, but {flaws[0]}"
+    return "the usual edits don't make this step finite" if has_tried else ""
+
+
+def _hangs_on_constant(
+    loss: float, usual: float, replayer: Replayer, bad: Request, source: SourceFile, edit: Edit
+) -> bool:
+    if edit.variant is None:
+        return False
+    varied = replayer.run(_edited(bad, source, edit._replace(text=edit.variant)))
+    return varied.passed and abs(varied.loss - loss) > max(usual, min(abs(loss), abs(varied.loss)))
+
+
+def _edited(request: Request, source: SourceFile, edit: Edit) -> Request:
+    return replace(request, change=partial(_with_edit, source.path, source.edited(edit)))
 
 
 def _source_of(path: str, scene: Scene) -> SourceFile | None:
@@ -126,18 +153,22 @@ def _with_edit(path: str, edited: bytes, scene: Scene) -> AbstractContextManager
     return nullcontext() if source is None else source.running(edited)
 
 
-def _candidates(origin: Origin, scene: Scene) -> Iterator[tuple[SourceFile, bytes]]:
-    """Yield the file and its edited contents for each edit, starting with the mask if the op has misused one."""
+def _candidates(origin: Origin, scene: Scene) -> Iterator[tuple[SourceFile, Edit]]:
+    """Yield each edit with its file, starting with the mask if the op has misused one."""
     for place in (origin.parent, origin):
         line = place.site.lines[0] if place and place.site and place.site.lines else None
         if line is not None and (source := _source_of(line.file, scene)) is not None:
             is_mask = place is not origin
             edits = edits_for_mask(source.tree, line.number) if is_mask else edits_for(origin, source.tree, line.number)
-            yield from ((source, source.edited(edit)) for edit in edits)
+            yield from ((source, edit) for edit in edits)
 
 
-def _are_alike(before: Attempt, after: Attempt) -> bool:
+def _are_alike(before: Answer, after: Answer) -> bool:
     """Say whether two replays of a good batch differ by no more than rounding."""
+    return before.passed and after.passed and all(map(_are_alike_on_rank, before.by_rank, after.by_rank))
+
+
+def _are_alike_on_rank(before: Attempt, after: Attempt) -> bool:
     if not math.isclose(before.loss, after.loss, rel_tol=1e-3 if before.uses_half else 1e-5):
         return False
     tolerance = 1e-2 if before.uses_half else 1e-4

@@ -11,10 +11,11 @@ import pickle
 import signal
 import stat
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import wait
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,13 +24,18 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from lightning_nanguard.rerun.fence import fenced
 
 TIMEOUT_SECONDS = 120
+T = TypeVar("T")
 _DESCRIPTORS = "/proc/self/fd"
 
 
 def fetch(dataset: Any, indices: Sequence[Any]) -> list[Any]:
     """Return a dataset's items as a loader would get them. Raises ``OSError`` if that can't be done safely."""
-    if _is_plain_data(dataset):
-        return _items(dataset, indices)
+    work = partial(items_of, dataset, indices)
+    return work() if is_plain_data(dataset) else in_throwaway_process(work)
+
+
+def in_throwaway_process(work: Callable[[], T]) -> T:
+    """Return what some work gives in a forked process. Raises ``OSError`` if it fails, or can't be done safely."""
     if not os.path.isdir(_DESCRIPTORS):
         raise OSError("only Linux can give a forked process file offsets of its own")
     reading, writing = os.pipe()
@@ -37,7 +43,7 @@ def fetch(dataset: Any, indices: Sequence[Any]) -> list[Any]:
         with open(writing, "wb") as pipe, warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about threads; the timeout ends a deadlock
             if (child := os.fork()) == 0:
-                _fetch_and_exit(dataset, indices, pipe)
+                _work_and_exit(work, pipe)
         try:
             has_answered = wait([reading], TIMEOUT_SECONDS)
             data = answer.read() if has_answered else b""
@@ -46,33 +52,38 @@ def fetch(dataset: Any, indices: Sequence[Any]) -> list[Any]:
             os.waitpid(child, 0)
     if not data:
         raise OSError("the dataset gave no samples in another process")
-    return pickle.loads(data)
+    result, error = pickle.loads(data)
+    if error:
+        raise OSError(error)
+    return result
 
 
-def _is_plain_data(dataset: Any) -> bool:
+def is_plain_data(dataset: Any) -> bool:
     """Say whether indexing a dataset runs none of the user's code."""
     if type(dataset) is Subset:
-        return _is_plain_data(dataset.dataset)
+        return is_plain_data(dataset.dataset)
     if type(dataset) is ConcatDataset:
-        return all(map(_is_plain_data, dataset.datasets))
+        return all(map(is_plain_data, dataset.datasets))
     return type(dataset) in (list, tuple, range, Tensor, TensorDataset)
 
 
-def _items(dataset: Any, indices: Sequence[Any]) -> list[Any]:
+def items_of(dataset: Any, indices: Sequence[Any]) -> list[Any]:
     items = dataset.__getitems__(list(indices)) if getattr(dataset, "__getitems__", None) else None
     if items is not None and not (isinstance(items, list) and len(items) == len(indices)):
         raise TypeError("the dataset's __getitems__ returns a whole batch")
     return [dataset[index] for index in indices] if items is None else items
 
 
-def _fetch_and_exit(dataset: Any, indices: Sequence[Any], pipe: io.BufferedWriter) -> NoReturn:
+def _work_and_exit(work: Callable[[], Any], pipe: io.BufferedWriter) -> NoReturn:
     try:
         gc.disable()  # a finaliser could delete the run's temporary files
         torch.set_num_threads(1)  # OpenMP's threads are not forked, and it would wait for them
         _leave_shared_files(keep=pipe.fileno())
-        with fenced(allows_contacts=True):
-            items = _items(dataset, indices)
-        _CompactPickler(data := io.BytesIO()).dump(items)
+        try:
+            with fenced(allows_contacts=True):
+                _CompactPickler(data := io.BytesIO()).dump((work(), None))
+        except Exception as error:
+            pickle.dump((None, f"{error!r:.200}"), data := io.BytesIO())
         pipe.write(data.getbuffer())
         pipe.flush()
     finally:

@@ -1,6 +1,5 @@
 """Choosing how to find a batch's guilty rows, and naming the samples that they hold."""
 
-import logging
 import operator
 import re
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from lightning_nanguard.base import batches
 from lightning_nanguard.base.batch_copies import BatchCopy
@@ -26,7 +26,6 @@ from lightning_nanguard.rerun.scene import Scene
 
 _ID = re.compile(r"(^|[\W_])(id|idx|index|uid|key)(s|es)?\W*$|indices\W*$", re.IGNORECASE)
 _LABELLED_ROWS = 16
-_logger = logging.getLogger("lightning_nanguard")
 
 
 class RowFinder:
@@ -38,6 +37,8 @@ class RowFinder:
         self.samples: Samples | None = None
         """Set where the user's own code collates, so that only its results show what a row is."""
         self.layout: Layout | None = None
+        self.error = ""
+        """What the dataset or the collate function last raised."""
         draw = self.draw
         if draw is not None and draw.is_stacked:
             self.layout = stacked_layout(self.batch, None if draw.indices is None else len(draw.indices))
@@ -54,11 +55,11 @@ class RowFinder:
 
     @contextmanager
     def _asking_loader(self) -> Iterator[None]:
-        """Go on without the answer if the user's dataset or collate function raises, and log that error."""
+        """Go on without the answer if the user's dataset or collate function raises, and note that error."""
         try:
             yield
-        except Exception:
-            _logger.debug("NaNGuard got no answer from the loader while it looked for rows.", exc_info=True)
+        except Exception as error:
+            self.error = str(error) if type(error) is OSError else f"{error!r:.200}"
 
     def holding(self, path: str, tensor: Tensor) -> Rows:
         """Return the rows that bring a non-finite value into one of the batch's tensors."""
@@ -72,14 +73,14 @@ class RowFinder:
         if self.samples is not None:
             with self._asking_loader():
                 positions = self.samples.holding_nonfinite(path)
-        if positions:
-            by_row = {row: self._position_of(row) for row in (rows or ())[:_LABELLED_ROWS]}
-            if rows is not None and set(by_row.values()) == set(positions) and len(rows) == len(positions):
-                return self._named(Rows(RowBasis.IN_INPUT, rows), [by_row[row] for row in rows])
+        by_row = [self._position_of(row) for row in rows or ()]
+        # Fewer samples than rows means that the collate function mixes them. Other samples are chance.
+        are_matched = rows is not None and len(set(by_row) - {None}) == len(rows)
+        if positions and (not are_matched or set(positions) < set(by_row)):
             return self._named(Rows(RowBasis.IN_INPUT, tuple(positions), are_in_drawn_order=True), positions)
         if rows is None:
             return Rows(RowBasis.NO_LAYOUT if self.layout is None else RowBasis.SHARED_INPUT)
-        return self._named(Rows(RowBasis.IN_INPUT, rows), rows if self._is_in_order else None)
+        return self._named(Rows(RowBasis.IN_INPUT, rows), by_row if are_matched else None)
 
     def search(self, failure: Attempt, replayer: Replayer) -> Rows:
         """Return the rows that replays confirm."""
@@ -98,9 +99,10 @@ class RowFinder:
         if self.draw is None or self.draw.indices is None:
             return found
         mixer = SampleMixer(self.samples or Samples(self.draw, self.scene.model), self.scene.good)
-        rebuilt = Rows(RowBasis.NOT_REBUILT)
+        rebuilt = None
         with self._asking_loader():
             rebuilt = RowSearch(mixer, failure, replayer).find(is_rebuilt=True)
+        rebuilt = rebuilt or Rows(RowBasis.NOT_FETCHED, error=self.error)
         if rebuilt.rows is None or rebuilt.basis is RowBasis.BY_DRAW:
             return found if self.layout is not None else Rows(RowBasis.DEPENDS_ON_DRAW) if rebuilt.rows else rebuilt
         return self._named(replace(rebuilt, are_in_drawn_order=True), rebuilt.rows)
@@ -111,7 +113,8 @@ class RowFinder:
         if self.samples is not None and self.layout is not None and any(self._position_of(row) != row for row in rows):
             by_position = {self._position_of(row): row for row in range(self.layout.size)}
             rows = [by_position.get(position, position) for position in positions]
-        return self._named(Rows(RowBasis.KNOWN_BAD, tuple(rows), are_in_drawn_order=self.layout is None), positions)
+        found = Rows(RowBasis.KNOWN_BAD, tuple(rows), are_in_drawn_order=self.layout is None)
+        return self._named(found, positions).with_guilt(True)
 
     def without(self, found: Rows) -> MicroBatch | None:
         """Return the batch as it would be had it lacked these rows, if it can be made and any row is left."""
@@ -171,10 +174,12 @@ class RowFinder:
                 sample = sample._replace(
                     key=plain_index(index), key_under_subsets=plain_index(draw.index_under_subsets(index))
                 )
-            elif draw is not None and position is not None and draw.loader.num_workers <= 1:
-                sample = sample._replace(place_in_stream=draw.number * (draw.loader.batch_size or 0) + position)
+            elif draw is not None and isinstance(draw.loader.dataset, IterableDataset):
+                size = draw.loader.batch_size if draw.loader.num_workers <= 1 else None
+                place = None if position is None or size is None else draw.number * size + position
+                sample = sample._replace(place_in_stream=place, batch_in_stream=draw.number, row=row)
             samples.append(sample)
-        return replace(found, samples=tuple(samples))
+        return replace(found, samples=tuple(samples), total=self.size)
 
     def _labels(self, row: int, position: int | None) -> tuple[tuple[str, str], ...]:
         if self.samples is not None and position is not None:

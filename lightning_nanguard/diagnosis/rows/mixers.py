@@ -18,8 +18,8 @@ _STRANGERS = 3
 class Filler(NamedTuple):
     """A source of rows that take the place of those under test."""
 
-    keeping: Callable[[Collection[int]], Any]
-    """Returns the batch with only these of its own rows."""
+    keeping: Callable[..., Any]
+    """Returns the batch with only these of its own rows. A healthy filler's rows can be moved by a ``shift``."""
     is_healthy: bool
     """Whether the rows come from a good batch, and not from elsewhere in the bad one or the dataset."""
 
@@ -66,8 +66,9 @@ class TensorMixer:
     def alone(self, rows: Sequence[int]) -> Any:
         return None
 
-    def _mix(self, filler: Callable[[str, int], Any], keep: Collection[int]) -> Any:
-        return self.layout.replace_rows(self.batch, frozenset(range(self.size)).difference(keep), filler)
+    def _mix(self, filler: Callable[[str, int], Any], keep: Collection[int], shift: int = 0) -> Any:
+        rest = frozenset(range(self.size)).difference(keep)
+        return self.layout.replace_rows(self.batch, rest, lambda path, row: filler(path, row + shift))
 
     def _from_good_batch(self, path: str, row: int) -> Any:
         leaf = self.good[path]
@@ -109,9 +110,10 @@ class SampleMixer:
     def alone(self, rows: Sequence[int]) -> Any:
         return self.samples.collate(self.samples.items[row] for row in islice(cycle(rows), self.size))
 
-    def _mix(self, others: Sequence[Any], keep: Collection[int]) -> Any:
+    def _mix(self, others: Sequence[Any], keep: Collection[int], shift: int = 0) -> Any:
         own = self.samples.items
-        return self.samples.collate(own[row] if row in keep else others[row % len(others)] for row in range(self.size))
+        rows = range(self.size)
+        return self.samples.collate(own[row] if row in keep else others[(row + shift) % len(others)] for row in rows)
 
 
 def _donors(size: int, suspects: frozenset[int]) -> list[tuple[int, ...]]:

@@ -61,7 +61,16 @@ class RowSearch:
             guilty = self._bisect(sorted(proposed if is_complete else self.everything))
         if not guilty or self._recurs(self.everything - set(guilty)) or not all(map(self._fails_alone, guilty)):
             return Rows(RowBasis.NO_SINGLE_ROW)
+        if not proposed.issuperset(guilty) and not self._fails_in_other_places(guilty):
+            return Rows(RowBasis.NO_SINGLE_ROW)
         return Rows(RowBasis.CONFIRMED, tuple(guilty))
+
+    def _fails_in_other_places(self, rows: list[int]) -> bool:
+        """Rule out a row that only took the place of one that the batch needs, such as its only labelled one."""
+        assert self._filler is not None
+        if not self._filler.is_healthy:
+            return True
+        return self._probe(Request(batch=self._filler.keeping(rows[:1], shift=1))).fails_like(self.failure)
 
     def _all_fail_where_they_stand(self, rows: frozenset[int]) -> bool:
         """Confirm many rows at once: of each half that is kept, every row and no other shows the fault."""
@@ -91,7 +100,7 @@ class RowSearch:
         assert self._filler is not None
         origin, rows = self.failure.origin, self._rows_at(self.failure)
         rows_with_filler = self._rows_at(self._seen[frozenset()])
-        other_draws = self._probe(Request(other_draws=True))
+        other_draws = self._probe(Request(other_draws=1))
         if other_draws.fails_like(self.failure) and self._rows_at(other_draws) == rows:
             if not self.mixer.replaces_everything():
                 return Rows(RowBasis.SHARED_INPUT)

@@ -1,157 +1,205 @@
-"""Following the guilty op's bad operand back: where did the 0, the negative or the huge value come from?"""
+"""Following the guilty element back: where did the 0, the negative or the huge value come from?"""
 
 import math
-import weakref
+from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
 
-from lightning_nanguard.base.tensors import can_be_overwritten, magnitudes
-from lightning_nanguard.rerun.mode import ReplayMode, RunOp, storage_of
-from lightning_nanguard.rerun.ops import OpCall, facts_of, tensors_of
-from lightning_nanguard.rerun.tracing.origins import Origin, Source
+from lightning_nanguard.rerun.ops import OpCall
+from lightning_nanguard.rerun.tracing.feeds import Feed, feeds_of, result_with
+from lightning_nanguard.rerun.tracing.origins import Source
 from lightning_nanguard.rerun.tracing.sites import Site
-from lightning_nanguard.rerun.tracing.tracer import Tracer
+from lightning_nanguard.rerun.tracing.tape import MAX_NAMES, Entry, Index, Named, Place, Tape
 
-Symptom = Literal["zero", "negative", "large"]
-Event = Literal["underflow", "cancellation", "epsilon", "rounding"]
-_LARGE = 20.0
+Symptom = Literal["nonfinite", "zero", "tiny", "negative", "large", "other"]
+Event = Literal["underflow", "cancellation", "epsilon", "rounding", "equal", "constant"]
+MAX_STEPS = 200
+_LARGE, _TINY = 20.0, 1e-4
 
 
-@dataclass(eq=False)
-class Ancestor:
-    """What a tensor held when an op wrote it, or before the step."""
+class End(NamedTuple):
+    """An element of the batch, or of a stored tensor, from which the guilty one came."""
 
-    low: float
-    high: float
-    has_zero: bool
+    name: str
+    source: Source
+    element: Index
+    value: float
+
+
+@dataclass
+class Trail:
+    """The way back from the guilty op's bad operand."""
+
+    symptom: Symptom | None = None
+    """What is wrong with that operand's ``value``. ``None`` if no one element is to blame."""
+    value: float = math.nan
     site: Site | None = None
-    tensor: str | None = None
-    source: Source | None = None
+    """The op that first gave the symptom, unless it was there before the step."""
     event: Event | None = None
-    parents: list["Ancestor"] = field(default_factory=list)
+    """How that op gave it."""
+    ends: list[End] = field(default_factory=list)
+    further: list[Named] = field(default_factory=list)
+    """Where many elements mix, the tensors behind them."""
+    is_complete: bool = True
+    """Whether the values of the ``ends`` alone explain it, with constants. That of ``x`` doesn't explain ``x - x``."""
+    is_count: bool = False
+    """Whether the 0 is a count of flags."""
+    alike: int = 1
+    """How many elements hold the same value where the way leads through one of them."""
 
     @property
-    def peak(self) -> float:
-        return max(abs(self.low), abs(self.high))
-
-    def shows(self, symptom: Symptom) -> bool:
-        return {"zero": self.has_zero, "negative": self.low < 0, "large": self.peak > _LARGE}[symptom]
-
-
-class Historian:
-    """An observer that notes the range of every tensor and what made it, up to the birth of the origin of one key."""
-
-    def __init__(self, mode: ReplayMode, tracer: Tracer, target: tuple[Any, ...]) -> None:
-        mode.observe(self)
-        self.tracer, self.target = tracer, target
-        self.operands: list[Ancestor | None] | None = None
-        """Those of the guilty op, in the order of the origin's, once it has run."""
-        self._ancestors: weakref.WeakKeyDictionary[torch.UntypedStorage, Ancestor] = weakref.WeakKeyDictionary()
-        self._names: dict[int, tuple[str, Source]] = {}
-
-    def name(self, tensors: dict[str, Tensor], source: Source) -> None:
-        """Give names to tensors from before the step."""
-        self._names |= {id(storage_of(tensor.detach())): (name, source) for name, tensor in tensors.items()}
-
-    def __call__(self, call: OpCall, run: RunOp) -> Any:
-        tracer, info, args = self.tracer, call.info, call.args
-        if self.operands is not None or info.is_view or info.is_collective:
-            return run(call)
-        parents = {id(tensor): self._ancestor_of(tensor) for tensor in tensors_of(args)}
-        before = [arg.clone() if any(arg is tensor for tensor in call.written) else arg for arg in args]
-        known = len(tracer.origins.all)
-        result = run(call)
-        if any(origin.key == self.target for origin in tracer.origins.all[known:]):
-            numbers = (int, float) if info.is_pointwise else ()
-            self.operands = [parents.get(id(a)) for a in args if isinstance(a, Tensor) or type(a) in numbers]
-            tracer.is_tracing = False  # what follows the birth says nothing of its cause
-            return result
-        for output in call.outputs(result):
-            if (ancestor := _measure(output)) is not None and (storage := storage_of(output)) is not None:
-                ancestor.site = tracer.sites.current(info.name, tracer.tick)
-                ancestor.parents = [parent for parent in parents.values() if parent is not None]
-                ancestor.event = _event(info.name.strip("_"), before, output) if ancestor.low <= 0 else None
-                self._ancestors[storage] = ancestor
-        return result
-
-    def _ancestor_of(self, tensor: Tensor) -> Ancestor | None:
-        storage = storage_of(tensor)
-        if storage is not None and storage in self._ancestors:
-            return self._ancestors[storage]
-        ancestor = _measure(tensor)
-        if ancestor is not None and id(storage) in self._names:
-            ancestor.tensor, ancestor.source = self._names[id(storage)]
-        return ancestor
+    def names(self) -> tuple[str, ...]:
+        """The most telling sources. A few picked from many weights would say nothing."""
+        further = self.further
+        if len(further) > MAX_NAMES:
+            inputs = [named for named in further if named.source == "input"]
+            further = inputs if len(inputs) <= MAX_NAMES else []
+        return tuple(dict.fromkeys([end.name for end in self.ends] + [named.name for named in further]))[:MAX_NAMES]
 
 
-def _measure(tensor: Tensor) -> Ancestor | None:
-    if not can_be_overwritten(tensor) or tensor.is_quantized or not tensor.numel():
+class _Step(NamedTuple):
+    """An operand's element that is still to be followed."""
+
+    feed: Feed
+    number: int
+    symptom: Symptom
+
+
+def shows(symptom: Symptom, value: float) -> bool:
+    return {
+        "nonfinite": not math.isfinite(value),
+        "zero": value == 0,
+        "tiny": abs(value) < _TINY,
+        "negative": value < 0,
+        "large": not abs(value) <= _LARGE,
+        "other": False,
+    }[symptom]
+
+
+def _symptom_of(value: float) -> Symptom:
+    symptoms: tuple[Symptom, ...] = ("zero", "tiny", "large")
+    return next((symptom for symptom in symptoms if shows(symptom, value)), "other")
+
+
+def follow_back(tape: Tape) -> Trail | None:
+    """Walk from the birth that a tape ends with to the elements that it came from."""
+    if tape.birth is None:
         return None
-    values = magnitudes(tensor)
-    low, high = (float(bound) for bound in values.aminmax())
-    if not math.isfinite(low + high):  # masks say nothing of the values beside them
-        low, high = (float(bound) for bound in values.nan_to_num(1, 1, 1).aminmax())
-    return Ancestor(low, high, low <= 0 <= high and not bool(values.all()))
-
-
-def _event(op: str, args: list[Any], output: Tensor) -> Event | None:
-    """Recognise an op in which rounding, and not the mathematics, gave a 0 or a wrong sign."""
-    tensors = [arg for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()]
-    if not output.is_floating_point() or not tensors or output.element_size() == 1:
-        return None
-    numbers = [arg for arg in args[1:2] if type(arg) is float] + [t.item() for t in tensors[1:] if t.dim() == 0]
-    if (
-        (op == "add" or "clamps" in facts_of(op))
-        and any(0 < number < 1e-3 for number in numbers)
-        and bool((output == 0).any())
-    ):
-        return "epsilon"
-    if "adds" in facts_of(op):
-        is_lost = (output <= 0) & (output.abs() <= 64 * torch.finfo(output.dtype).eps * tensors[0].abs())
-        if bool((is_lost & (tensors[0] != 0)).any()):
-            return "cancellation" if len(tensors) > 1 and tensors[1].dim() else "rounding"
-    if "underflows" in facts_of(op) and all(tensor.dim() <= output.dim() for tensor in tensors):
-        is_lost = output == 0
-        for arg in (arg for arg in args[:2] if isinstance(arg, Tensor)):
-            is_lost = is_lost & (arg != 0) & arg.isfinite()
-        has_zero_factor = op == "mul" and not isinstance(args[1], Tensor) and args[1] == 0
-        return "underflow" if bool(is_lost.any()) and not has_zero_factor else None
-    return None
-
-
-def symptom_of(origin: Origin) -> tuple[int, Symptom] | None:
-    """Return which operand of the guilty op was bad, and in what way."""
-    operands, op = list(enumerate(origin.operands)), (origin.op or "").strip("_")
-    if not operands or origin.parent is not None:
-        return None
-    position = operands[-1][0] if op in ("div", "xlogy") else 0
-    value = origin.operands[position].value
-    if value is not None and "has_pole" in facts_of(op):
-        if value == 0:
-            return position, "zero"
-        if value < 0 and origin.kind == "NaN":
-            return position, "negative"
-    peaks = [(max(abs(operand.low), abs(operand.high)), number) for number, operand in operands]
-    peak, position = max((pair for pair in peaks if math.isfinite(pair[0])), default=(0, 0))
-    return (position, "large") if peak > _LARGE and (origin.kind != "NaN" or peak > 1e15) else None
-
-
-def trace_back(ancestor: Ancestor, symptom: Symptom) -> Ancestor:
-    """Return the earliest tensor that the symptom can be followed to without guessing between two."""
-    while symptom == "large" or ancestor.event is None:
-        parents = list({id(parent): parent for parent in ancestor.parents if parent.shows(symptom)}.values())
-        if symptom == "large" and parents:
-            parents = [max(parents, key=lambda parent: parent.peak)]
-        if len(parents) != 1 or ancestor.site is None or not _passes_on(ancestor.site, symptom):
+    trail, further = Trail(), set[Named]()
+    waiting: deque[tuple[Entry, int, Index, Symptom, float]] = deque([(*tape.birth, "nonfinite", math.nan)])
+    for _ in range(MAX_STEPS):
+        if not waiting or len(trail.ends) >= MAX_NAMES:
             break
-        ancestor = parents[0]
-    return ancestor
+        entry, position, index, symptom, value = waiting.popleft()
+        call = entry.call
+        feeds = None if call is None or call.info.is_random else feeds_of(call, position, index)
+        event, steps = (None, []) if call is None or not feeds else _explain(call, feeds, symptom, value)
+        if symptom == trail.symptom and not trail.event and (event or all(s.symptom != symptom for s in steps)):
+            trail.site, trail.event = entry.site, event
+        if not steps and feeds != []:
+            trail.is_complete = False
+            further |= entry.names
+        for step in steps:
+            element, operand = step.feed.at(step.number)
+            if trail.symptom is None:
+                trail.symptom, trail.value = step.symptom, operand
+            if step.symptom == "zero" or event == "constant":
+                trail.alike = max(trail.alike, len(step.feed.values))
+            trail.is_count |= symptom == step.symptom == "zero" and step.feed.dtype == torch.bool
+            found = _locate(entry.places[step.feed.operand], element)
+            if found is None:
+                trail.is_complete = False
+            elif isinstance(found[0], Named):
+                trail.ends.append(End(found[0].name, found[0].source, found[2], operand))
+            else:
+                waiting.append((found[0], found[1], found[2], step.symptom, operand))
+    trail.is_complete &= not waiting and len(set(trail.ends)) == len(trail.ends)
+    trail.ends, trail.further = list(dict.fromkeys(trail.ends)), sorted(further, key=lambda n: (n.source != "input", n))
+    return trail
 
 
-def _passes_on(site: Site, symptom: Symptom) -> bool:
-    """Say whether an op shows a symptom only if an operand does."""
-    fact = "keeps_zero" if symptom == "zero" else "keeps_sign"
-    return symptom == "large" or site.phase == "backward" or fact in facts_of(site.op)
+def _locate(place: Place | None, index: Index) -> tuple[Entry | Named, int, Index] | None:
+    """Return the op and the output that wrote an operand's element, or else the tensor that held it, with its index."""
+    assert place is not None
+    address, write = place.view.address_of(index), place.write
+    while write is not None:
+        if (found := write.view.index_at(address)) is not None:
+            return write.entry, write.position, found
+        write = write.earlier
+    holders = ((named, 0, found) for named in place.named if (found := named.view.index_at(address)) is not None)
+    return next(holders, None)
+
+
+def _explain(call: OpCall, feeds: list[Feed], symptom: Symptom, value: float) -> tuple[Event | None, list[_Step]]:
+    """Return how an op gave an element its symptom, and which of its operands' elements are behind that."""
+    is_single = len(feeds) == 1 and len(feeds[0].values) == 1
+    event = _event_in(call, feeds, value) if symptom in ("zero", "negative") else None
+    if is_single and float(feeds[0].values) == value:  # it was only passed on
+        return event, [_Step(feeds[0], 0, symptom)]
+    if symptom == "other":
+        return None, [_Step(feeds[0], 0, symptom)] if is_single else []
+    if event in ("cancellation", "rounding", "constant"):
+        return event, [_Step(feed, 0, "other") for feed in feeds]
+    if call.info.is_pointwise:
+        return event, _by_substitution(call, feeds, symptom)
+    return event, _by_size(feeds, "large" if event == "underflow" else symptom)
+
+
+def _by_substitution(call: OpCall, feeds: list[Feed], symptom: Symptom) -> list[_Step]:
+    """Choose the operands of a pointwise op with whose replacement the symptom goes away."""
+
+    def is_cured(feed: Feed, value: float) -> bool:
+        return (result := result_with(call, feeds, feed, value)) is not None and not shows(symptom, result)
+
+    steps = []
+    for feed in feeds:
+        value = float(feed.values)
+        if is_cured(feed, 0.7 if feed.dtype.is_floating_point else float(value != 1)):
+            is_sign = value < 0 and symptom in ("nonfinite", "negative") and is_cured(feed, -value)
+            steps.append(_Step(feed, 0, "negative" if is_sign else _symptom_of(value)))
+    if not steps:  # each is enough by itself, as in 0 * 0
+        return [_Step(feed, 0, symptom) for feed in feeds if shows(symptom, float(feed.values))]
+    is_switch = [step.feed.dtype == torch.bool for step in steps]
+    steps = steps if all(is_switch) else [step for step, flag in zip(steps, is_switch, strict=True) if not flag]
+    if symptom == "zero" and (zeros := [step for step in steps if step.symptom == "zero"]):
+        return zeros
+    return [max(steps, key=lambda step: (step.symptom != "other", _distance_from_one(float(step.feed.values))))]
+
+
+def _distance_from_one(value: float) -> float:
+    return abs(math.log(abs(value))) if value else math.inf
+
+
+def _by_size(feeds: list[Feed], symptom: Symptom) -> list[_Step]:
+    """Choose among the many elements that an op has mixed."""
+    if symptom in ("large", "nonfinite"):
+        sizes = [feed.values.nan_to_num(0, 0, 0).abs() for feed in feeds]  # a mask is no large value
+        feed, size = max(zip(feeds, sizes, strict=True), key=lambda pair: float(pair[1].max()))
+        if shows("large", float(size.max())):
+            return [_Step(feed, int(size.argmax()), "large")]
+    if symptom == "negative":
+        is_clear = len(feeds) == 1 and feeds[0].values.min() < 0
+        return [_Step(feeds[0], int(feeds[0].values.argmin()), symptom)] if is_clear else []
+    wanted: Symptom = "tiny" if symptom == "tiny" else "zero"
+    return [_Step(feed, 0, wanted) for feed in feeds if shows(wanted, float(feed.values.abs().max()))]
+
+
+def _event_in(call: OpCall, feeds: list[Feed], result: float) -> Event | None:
+    """Recognise an op that gave a 0 or a wrong sign although none of its operands had one."""
+    facts, first = call.info.facts, feeds[0]
+    if not first.dtype.is_floating_point or first.dtype.itemsize == 1:
+        return None
+    numbers = [arg for arg in call.args[1:2] if type(arg) in (float, int) and call.info.is_pointwise]
+    numbers += [float(feed.values) for feed in feeds[1:] if call.info.is_pointwise and not feed.indices.numel()]
+    if result == 0 and facts & {"adds", "clamps"} and any(0 < number < 1e-3 for number in numbers):
+        return "epsilon"
+    if 0 in numbers or not all(bool((feed.values.isfinite() & (feed.values != 0)).all()) for feed in feeds):
+        return None
+    if "adds" in facts and abs(result) <= 64 * torch.finfo(first.dtype).eps * float(first.values.abs().max()):
+        return "cancellation" if len(feeds) > 1 else "rounding"
+    if result == 0 and "underflows" in facts:
+        return "underflow"
+    is_constant = len(feeds) == 1 and len(first.values) > 1 and bool((first.values == first.values[0]).all())
+    return "constant" if result == 0 and is_constant else None

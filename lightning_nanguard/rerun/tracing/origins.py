@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_nanguard.base.tensors import LARGE_BYTES, Kind, can_be_overwritten, describe, first_index_of, magnitudes
 from lightning_nanguard.rerun.mode import storage_of
+from lightning_nanguard.rerun.tracing.numpy_errors import NumpyError
 from lightning_nanguard.rerun.tracing.sites import Site
 
 
@@ -85,6 +86,8 @@ class Origin:
     first_index: tuple[int, ...] = ()
     bad_along: list[tuple[int, ...]] = field(default_factory=list)
     """For the first two dimensions, the indices that hold a bad element."""
+    numpy_errors: tuple[NumpyError, ...] = ()
+    """For a value from outside torch, what NumPy had reported by then."""
 
     @property
     def root(self) -> "Origin":

@@ -52,7 +52,7 @@ class Taint:
             return self.operand
         if not isinstance(self.operand, Tensor):
             return HARMLESS
-        operand = self.operand.clone()
+        operand = torch.clone(self.operand)  # a subclass may have a `clone` of its own
         values = real_values(operand)
         if not kept:
             values.nan_to_num_(HARMLESS, HARMLESS, HARMLESS)
@@ -181,7 +181,7 @@ class Attribution:
 
         def substitute(value: Any) -> Any:
             cleaned = self.taints[id(value)].cleaned(keep) if id(value) in self.taints else value
-            return cleaned.clone() if cleaned is value and id(value) in overwritten else cleaned
+            return torch.clone(cleaned) if cleaned is value and id(value) in overwritten else cleaned
 
         try:
             call = self.call.with_each(substitute)

@@ -23,6 +23,7 @@ from lightning_nanguard.base.tensors import (
 from lightning_nanguard.rerun.asserts import launch_safely
 from lightning_nanguard.rerun.mode import ReplayMode, RunOp, storage_of
 from lightning_nanguard.rerun.ops import OpCall, tensors_of
+from lightning_nanguard.rerun.tracing.numpy_errors import NumpyError
 from lightning_nanguard.rerun.tracing.origins import Allocation, Label, Origin, Origins, Source, operands_of
 from lightning_nanguard.rerun.tracing.provenance import Attribution, Taint, only_passes_on
 from lightning_nanguard.rerun.tracing.sites import SiteFinder, launcher_frames, tensors_in_reach
@@ -42,6 +43,7 @@ class Tracer:
         self.on_tick: Callable[[Tracer], None] | None = None
         self.last_read: list[Tensor] = []
         """The float operands of the latest op that had any, if it raised or may have been a test of them."""
+        self.numpy_errors: list[NumpyError] = []
         self._received: Origin | None = None
         """After a collective, what unlabelled values descend from: back ends work in buffers of their own."""
         self._escaped: dict[str, int] = {}
@@ -84,7 +86,7 @@ class Tracer:
         if info.is_collective:
             return self._run_collective(call, run)
         self.last_read = list(filter(can_be_nonfinite, tensors_of(call.args))) or self.last_read
-        before = {id(tensor): tensor.clone() for tensor in written if can_be_nonfinite(tensor)}
+        before = {id(tensor): torch.clone(tensor) for tensor in written if can_be_nonfinite(tensor)}
         again = _with_same_draws(call) if info.is_random else launch_safely
         # Asked before the op runs, so that its two results never need memory at the same time.
         faulty = [] if written or info.is_random or "allocates" in info.facts else self._faulty_operands(call.args)
@@ -199,7 +201,8 @@ class Tracer:
 
     def _outside(self, op: str, source: Source, kind: Kind) -> Origin:
         site = self.sites.current(op, self.tick)
-        return self.origins.add(Origin(source, kind, site, op, is_mask=kind != "NaN" and source != "unseen"))
+        is_mask, errors = kind != "NaN" and source != "unseen", tuple(self.numpy_errors)
+        return self.origins.add(Origin(source, kind, site, op, is_mask=is_mask, numpy_errors=errors))
 
     def _label(self, blame: Attribution, position: int, output: Tensor) -> Label:
         if (sole := blame.sole_origin(output)) is not None and (sole.site or sole.first_use):

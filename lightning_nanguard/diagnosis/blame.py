@@ -1,0 +1,161 @@
+"""Deciding what to change. The first rule whose experiments bear it out wins, and there may be none."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from lightning_nanguard.base.tensors import is_additive_mask
+from lightning_nanguard.diagnosis.findings import Diagnosis, RowBasis, Ruling, TracedFinding
+from lightning_nanguard.diagnosis.hints import BOUND_IT, Birth
+from lightning_nanguard.diagnosis.switches import find_switch, passes_in_float32
+from lightning_nanguard.diagnosis.variations import Variations
+from lightning_nanguard.incident import Blame
+from lightning_nanguard.rerun.tracing.origins import Origin
+from lightning_nanguard.state.module_state import attribute_tensors
+
+Rule = Callable[[Diagnosis, Variations], Diagnosis | None]
+
+
+def with_blame(diagnosis: Diagnosis, variations: Variations) -> Diagnosis:
+    """Return the diagnosis of a step that replays can make fail, with a ruling if one holds."""
+    return next(filter(None, (rule(diagnosis, variations) for rule in RULES)), diagnosis)
+
+
+def _blaming(diagnosis: Diagnosis, blame: Blame, because: str, advice: str = "") -> Diagnosis:
+    return replace(diagnosis, ruling=Ruling(blame, because), advice=advice)
+
+
+def _origin_of(diagnosis: Diagnosis) -> Origin | None:
+    return diagnosis.finding.origin.root if isinstance(diagnosis.finding, TracedFinding) else None
+
+
+def _is_from_zero_parameter(diagnosis: Diagnosis) -> bool:
+    """Say whether the value comes from parameters that are exactly 0, which gradient steps don't make them."""
+    trail = diagnosis.trail
+    ends = trail.ends if trail is not None and trail.is_complete else []
+    return bool(ends) and all(end.source == "parameter" and end.value == 0 for end in ends)
+
+
+def damaged_optimizer_state(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
+    damaged = variations.scene.damaged_moments
+    if not damaged or not variations.earlier_weights_cure:
+        return None
+    because = "The optimizer's moments were damaged when the run began, and the step is finite with earlier weights"
+    advice = "Save the optimizer's state in float32, or resume from the weights alone with a fresh optimizer."
+    return replace(_blaming(diagnosis, "state", because, advice), sources=tuple(damaged[:1]))
+
+
+def fused_kernel(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
+    site = origin.site if (origin := _origin_of(diagnosis)) else None
+    found = find_switch(variations.replayer, diagnosis.op_names, None if site is None else site.module)
+    # Another kernel may draw other dropout masks, which would pass for a cure.
+    if found is None or variations.draws.passed:
+        return None
+    switch, module = found
+    advice = f"Use {switch.code}" + (f". Only {module} needs it." if module else " for the step.")
+    return _blaming(diagnosis, "kernel", "The step is finite with torch's plain implementation", advice)
+
+
+def half_precision(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
+    if diagnosis.uses_half and passes_in_float32(variations.replayer):
+        return _blaming(diagnosis, "precision", "A replay is finite in float32")
+    return None
+
+
+def drifted_weights(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
+    if _is_from_zero_parameter(diagnosis) or not variations.earlier_weights_cure:
+        return None
+    # That alone says little: with other weights, most batches that hit a singularity by chance would miss it.
+    because = f"The step is finite with those of step {variations.earlier_step}"
+    trail, parameters = diagnosis.trail, variations.scene.model.parameters
+    for end in trail.ends if trail is not None and trail.is_complete else ():
+        if end.name in parameters and parameters[end.name].requires_grad and end.value != 0:
+            because += f", and training has moved {end.name} to {end.value:.3g}"
+            is_setting = parameters[end.name].dim() <= 1  # such as a scale or a temperature
+            return _blaming(diagnosis, "weights", because, BOUND_IT.format(end.name) if is_setting else "")
+    if diagnosis.rows.basis is RowBasis.CONFIRMED and not diagnosis.is_diverging and variations.do_others_pass:
+        return None
+    others = variations.other_batches
+    if others.total and others.failed >= others.passed and not variations.draws.passed:
+        return _blaming(
+            diagnosis, "weights", f"{because}, and {others.failed} of {others.total} other batches fail now"
+        )
+    if diagnosis.is_diverging and trail is not None and trail.symptom == "large":
+        return _blaming(diagnosis, "weights", f"{because}, and the loss or the gradients grew before it")
+    return None
+
+
+def stored_value(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
+    trail = diagnosis.trail
+    if trail is None or not trail.is_complete or not trail.ends or any(end.source == "input" for end in trail.ends):
+        return None
+    stored = variations.scene.model.buffers() | attribute_tensors(variations.scene.model)
+    if any(end.name in stored and is_additive_mask(stored[end.name]) for end in trail.ends):
+        return None
+    is_set_off_by_data = bool(diagnosis.rows.rows) and variations.do_others_pass
+    if is_set_off_by_data or trail.event == "cancellation" or variations.draws.passed:
+        return None
+    cannot_compare = variations.scene.has_trained and variations.earlier_step is None
+    if not _is_from_zero_parameter(diagnosis) and (cannot_compare or variations.earlier_state_cures):
+        return None
+    names = " and ".join(dict.fromkeys(end.name for end in trail.ends))
+    return _blaming(diagnosis, "state", f"The value comes from {names} alone, and no update made it so")
+
+
+def varying_fetch(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
+    fetches = variations.fetches
+    if fetches is None or not fetches.passed:
+        return None
+    return _blaming(diagnosis, "loader", "The samples are sound: the step is finite when they are fetched again")
+
+
+def misused_mask(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
+    if (origin := _origin_of(diagnosis)) and Birth(origin).from_mask:
+        return _blaming(diagnosis, "code", "A deliberate infinity reaches an op that can't take it")
+    return None
+
+
+def random_draw(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
+    if _origin_of(diagnosis) and variations.draws.passed:
+        return _blaming(diagnosis, "code", "A random draw sets it off: the same batch is finite with other draws")
+    return None
+
+
+def odd_sample(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
+    if variations.are_samples_guilty is False:
+        return None
+    for path, oddity in variations.oddities():
+        if path in diagnosis.sources or not diagnosis.sources:
+            sources = tuple(dict.fromkeys((path, *diagnosis.sources)))
+            return replace(_blaming(diagnosis, "sample", f"Its row of {path} {oddity}"), sources=sources)
+    return None
+
+
+def singularity(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
+    origin, trail = _origin_of(diagnosis), diagnosis.trail
+    if origin is None or (variations.earlier_weights_cure and not variations.do_others_pass):
+        return None
+    if origin.numpy_errors and origin.source != "op":
+        return _blaming(diagnosis, "code", "NumPy makes the value inside the step")
+    if origin.source in ("constant", "uninitialized"):
+        return _blaming(diagnosis, "code", "The step itself brings the value in")
+    is_at_pole = trail is not None and trail.symptom in ("zero", "tiny", "negative")
+    is_huge = Birth(origin).has_huge_operand or (trail is not None and any(abs(end.value) > 1e4 for end in trail.ends))
+    if origin.source != "op" or (is_huge and not is_at_pole):
+        return None
+    others = variations.other_batches if not variations.scene.has_trained else None
+    also = f", as in {others.failed} of {others.total} other batches" if others and others.failed else ""
+    return _blaming(diagnosis, "code", f"The formula is not finite for values that it gets here{also}")
+
+
+RULES: tuple[Rule, ...] = (
+    damaged_optimizer_state,
+    fused_kernel,
+    half_precision,
+    drifted_weights,
+    stored_value,
+    varying_fetch,
+    misused_mask,
+    random_draw,
+    odd_sample,
+    singularity,
+)

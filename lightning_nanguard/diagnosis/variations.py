@@ -1,0 +1,165 @@
+"""Varying one thing about a bad step at a time: the batch, the fetch, the random draws or the weights."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard.base import batches
+from lightning_nanguard.base.tensors import can_be_compared
+from lightning_nanguard.diagnosis.experiments import with_trained_weights_of, with_weights_of
+from lightning_nanguard.diagnosis.findings import Diagnosis, RowBasis
+from lightning_nanguard.diagnosis.loader import is_free_to_fetch, strangers
+from lightning_nanguard.diagnosis.rows.finder import RowFinder
+from lightning_nanguard.diagnosis.rows.samples import Samples
+from lightning_nanguard.rerun.replay import Request, Status
+from lightning_nanguard.rerun.replayer import Replayer
+
+OTHER_BATCHES = 4
+OTHER_DRAWS = 3
+FETCHES = 6
+OUTLIER = 10
+
+
+class Share(NamedTuple):
+    """How many of some replays failed. Those that broke don't count."""
+
+    failed: int = 0
+    total: int = 0
+
+    @property
+    def passed(self) -> int:
+        return self.total - self.failed
+
+
+class Variations:
+    """The experiments on one diagnosis. Each is made when it is first asked for."""
+
+    def __init__(self, diagnosis: Diagnosis, replayer: Replayer) -> None:
+        self.diagnosis, self.replayer, self.scene = diagnosis, replayer, replayer.scene
+        draw = self.scene.suspect.draw
+        self._samples = None if draw is None or draw.indices is None else Samples(draw, self.scene.model)
+        now = self.scene.suspect.position.global_step
+        self.earlier_step = next((snapshot.step for snapshot in self.scene.snapshots if snapshot.step < now), None)
+        """That of the oldest snapshot, if there have been updates since."""
+
+    @cached_property
+    def draws(self) -> Share:
+        """The same batch with other random numbers."""
+        numbers = range(1, OTHER_DRAWS + 1) if self.diagnosis.has_drawn else ()
+        return self._share((Request(other_draws=number) for number in numbers), ends_at_pass=True)
+
+    @cached_property
+    def good_batch(self) -> Share:
+        """A batch that was good with earlier weights."""
+        return self._share([] if self.scene.good is None else [Request(on_good_batch=True, other_draws=1)])
+
+    @cached_property
+    def other_batches(self) -> Share:
+        """Batches from elsewhere in the dataset, or else the good one."""
+        samples, found = self._samples, Share()
+        if samples is not None and (indices := strangers(samples.draw, OTHER_BATCHES * samples.size)):
+            with suppress(Exception):  # the user's dataset or collate function can't make them
+                items, starts = samples.fetch(indices), range(0, max(len(indices) - samples.size, 0) + 1, samples.size)
+                made = (samples.collate(items[start : start + samples.size]) for start in starts)
+                found = self._share(Request(batch=batch, other_draws=i) for i, batch in enumerate(made, 1))
+        return found if found.total else self.good_batch
+
+    @cached_property
+    def fetches(self) -> Share | None:
+        """The same samples fetched again. ``None`` if they can't be."""
+        samples = self._samples
+        if samples is None or is_free_to_fetch(samples.draw):
+            return None if samples is None else Share()
+        with suppress(Exception):  # as above
+            items, size = samples.fetch([*samples.indices] * FETCHES), samples.size
+            made = [samples.collate(items[start : start + size]) for start in range(0, len(items), size)]
+            differing = [batch for batch in made if not _are_equal(batch, self.scene.suspect.batch)]
+            found = self._share((Request(batch=batch) for batch in differing), ends_at_pass=True)
+            return found if found.passed or found.total == len(differing) else None
+        return None
+
+    @cached_property
+    def earlier_weights_cure(self) -> bool:
+        """Whether the step is finite with the trained weights of the oldest snapshot."""
+        return self._passes_with(with_trained_weights_of)
+
+    @cached_property
+    def earlier_state_cures(self) -> bool:
+        """Whether it is with all of that snapshot's parameters and buffers."""
+        return self._passes_with(with_weights_of)
+
+    @cached_property
+    def do_others_pass(self) -> bool:
+        """Whether no more than half of the other batches fail, as far as any can be tried."""
+        rows = self.diagnosis.rows.rows
+        if rows and self.scene.good is not None and 2 * len(rows) < self._finder.size:
+            return True  # the search for the rows has shown it
+        return self.other_batches.failed <= self.other_batches.passed
+
+    @cached_property
+    def are_samples_guilty(self) -> bool | None:
+        """Whether the guilty rows' samples fail whenever they are fetched, where most others don't."""
+        if self.diagnosis.rows.basis is not RowBasis.CONFIRMED or self.draws.passed or not self.do_others_pass:
+            return False
+        return None if self.fetches is None else not self.fetches.passed
+
+    def oddities(self) -> Iterator[tuple[str, str]]:
+        """Yield each field in which all the guilty rows are unlike all the others, with what is odd about them."""
+        layout, rows = self._finder.layout, self.diagnosis.rows
+        if layout is None or not rows.rows or rows.are_in_drawn_order:
+            return
+        good = batches.tensors_in(self.scene.good and self.scene.good.batch)
+        for path, tensor in batches.tensors_in(self.scene.suspect.batch).items():
+            if path in layout.dims and can_be_compared(tensor) and tensor.numel():
+                table = _as_rows(tensor, layout.dims[path])
+                others = [table[[row for row in range(layout.size) if row not in rows.rows]]]
+                if path in good and good[path].dim() == tensor.dim() and good[path].numel():
+                    others.append(_as_rows(good[path], layout.dims[path]))
+                if oddity := _oddity(table[list(rows.rows)], [part for part in others if len(part)]):
+                    yield path, oddity
+
+    @cached_property
+    def _finder(self) -> RowFinder:
+        return RowFinder(self.scene)
+
+    def _passes_with(self, weights_of: Callable[..., Any]) -> bool:
+        step = self.earlier_step
+        return step is not None and self.replayer.run(Request(change=partial(weights_of, step))).passed
+
+    def _share(self, requests: Iterable[Request], ends_at_pass: bool = False) -> Share:
+        statuses = []
+        for request in requests:
+            statuses.append(self.replayer.run(request).own.status)
+            if ends_at_pass and statuses[-1] is Status.PASSED:
+                break
+        return Share(statuses.count(Status.FAILED), len(statuses) - statuses.count(Status.BROKEN))
+
+
+def _are_equal(batch: Any, other: Any) -> bool:
+    ours, theirs = batches.tensors_in(batch), batches.tensors_in(other)
+    return ours.keys() == theirs.keys() and all(
+        can_be_compared(a) and (a.shape, a.dtype) == (b.shape, b.dtype) and bool((a.eq(b) | a.isnan()).all())
+        for a, b in ((ours[path], theirs[path]) for path in ours)
+    )
+
+
+def _as_rows(tensor: Tensor, dim: int) -> Tensor:
+    return tensor.detach().movedim(dim, 0).reshape(tensor.shape[dim], -1).to(torch.float32).nan_to_num(0, 0, 0)
+
+
+def _oddity(guilty: Tensor, others: list[Tensor]) -> str | None:
+    if not others:
+        return None
+    peak, usual = float(guilty.abs().amax(1).min()), max(float(rows.abs().max()) for rows in others)
+    if peak > OUTLIER * usual > 0:
+        return f"reaches {peak:.3g}, where the other rows stay within {usual:.3g}"
+    if bool((guilty.amin(1) < 0).all()) and all(float(rows.min()) >= 0 for rows in others):
+        return "is negative, which no other row is"
+    are_flat = [rows.amin(1) == rows.amax(1) for rows in (guilty, *others)]
+    if bool(are_flat[0].all()) and not any(bool(flags.any()) for flags in are_flat[1:]):
+        return f"is {float(guilty[0, 0]):.3g} throughout, unlike any other row"
+    return None
