@@ -24,6 +24,7 @@ class Reason(Enum):
 
     ACTION = auto()
     ALREADY_APPLIED = auto()
+    ERROR = auto()
     REMEDY = auto()
     POISON = auto()
     UNTRAINED_POISON = auto()
@@ -117,6 +118,8 @@ class Case:
     bundle: SavedBundle = field(default_factory=SavedBundle)
     is_cured_by_skip: bool = False
     """Whether the poison came from the step itself, under an optimizer that moves weights before the check."""
+    has_bystanders: bool = False
+    """Whether a rollback has left other models of the loop as they were."""
     is_still_poisoned: bool = False
     """Whether the state stayed non-finite after the plan was carried out."""
     differences: tuple[str, ...] = ()

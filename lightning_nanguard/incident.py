@@ -180,10 +180,12 @@ def _lines(incident: Incident) -> Iterator[text.Line]:
         yield "Culprit", title(culprit)
         if culprit.file is not None:
             yield "", f"{culprit.file}:{culprit.line}"
-        yield from (line for line in culprit.evidence if line[0] != text.BLAME)
+        yield from (line for line in culprit.evidence if line[0] not in (text.BLAME, "Patch"))
         yield "Fix", culprit.hint
+        tested = culprit.patch and "tested: this step is finite with it, and a good batch is unchanged"
+        if about_patch := dict(culprit.evidence).get("Patch", tested):
+            yield "Patch", about_patch
         if culprit.patch is not None:
-            yield "Patch", "tested: this step is finite with it, and a good batch is unchanged"
             changes = (line for line in culprit.patch.split("\n")[2:] if line[:1] in ("-", "+"))
             yield from (("", f"{line[0]} {line[1:].strip()}") for line in changes)
             yield from (("", line) for label, line in incident.notes if label == text.APPLY)

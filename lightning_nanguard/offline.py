@@ -27,7 +27,8 @@ from lightning_nanguard.diagnosis.debugger import stop_at
 from lightning_nanguard.diagnosis.experiments import blame_error
 from lightning_nanguard.diagnosis.findings import diagnose_poison
 from lightning_nanguard.diagnosis.insights import with_insight, with_state_insight
-from lightning_nanguard.diagnosis.investigator import diagnosis_of, with_rows_found
+from lightning_nanguard.diagnosis.investigator import with_rows_found
+from lightning_nanguard.diagnosis.reading import diagnosis_of
 from lightning_nanguard.incident import Incident
 from lightning_nanguard.reporting import console, wording
 from lightning_nanguard.reporting.wording import incident_of
@@ -159,7 +160,7 @@ def _examine(scene: Scene, debug: bool = False) -> Case | None:
             raise result.error
         result = blamed
     if result.check is None:
-        if result.has_loss and not result.has_gradients:
+        if result.has_loss and not result.with_gradient:
             raise ValueError("The loss does not depend on this model's parameters. `loss_fn` must use `model`.")
         if not result.has_loss:
             console.say("NaNGuard: the step gave no loss with a gradient, so no backward pass was checked.")

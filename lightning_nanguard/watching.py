@@ -1,7 +1,10 @@
 """The guard for a loop that stays as it is."""
 
 import atexit
+import sys
+import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
@@ -58,7 +61,8 @@ class Watch(Guard):
     ) -> None:
         self._ledger = Ledger()
         self._listener = Listener(model, optimizers, options, self._ledger, self._on_incident, trace, writer)
-        atexit.register(self._end)
+        self._at_exit = partial(_end_at_exit, weakref.ref(self._listener))
+        atexit.register(self._at_exit)
 
     def verify(self) -> Incident | None:
         """Make sure that the weights, buffers and optimizer state are finite, as :meth:`LoopGuard.verify` does."""
@@ -80,12 +84,21 @@ class Watch(Guard):
     def __enter__(self) -> "Watch":
         return self
 
-    def __exit__(self, kind: type | None, *_: Any) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, *_: Any) -> None:
+        if error is not None:
+            self._listener.explain(error)
         self._end(has_returned=kind is None, verifies=kind is None)
 
     def _on_incident(self, incident: Incident) -> None:
         self.on_incident(incident)
 
     def _end(self, has_returned: bool = True, verifies: bool = False) -> None:
-        atexit.unregister(self._end)
+        atexit.unregister(self._at_exit)
         self._listener.close(has_returned, verifies)
+
+
+def _end_at_exit(reference: weakref.ref[Listener]) -> None:
+    if (listener := reference()) is not None:
+        if (uncaught := getattr(sys, "last_value", None)) is not None:
+            listener.explain(uncaught)
+        listener.close(has_returned=True)

@@ -78,8 +78,7 @@ def test_failure_that_only_compiled_code_shows():
 
     guard = NaNGuard()
     fit(torch.compile(Miscompiled(), backend="aot_eager"), make_batches(4, [2], "forward"), guard)
-    assert (guard.incidents[0].reproduced, guard.incidents[0].culprit) == (False, None)
-    assert "only the code from torch.compile" in " ".join(str(guard.incidents[0]).split())
+    assert (guard.incidents[0].reproduced, guard.incidents[0].culprit.blame) == (False, "kernel")
 
 
 def test_loop_guard_inside_a_compiled_function():

@@ -2,7 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -10,7 +11,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_nanguard._compat.patching import Wrapper, patched
 
-_MAKES_ITERATOR = "_get_iterator"
+MAKES_ITERATOR = "_get_iterator"
 
 
 class _RecordingSampler:
@@ -45,23 +46,28 @@ class _Recording:
 
 def record_indices(loader: Any) -> bool:
     """Make a loader's future iterators record their indices, if its kind allows. Say whether it was patched."""
-    is_stock = isinstance(loader, DataLoader) and type(loader)._get_iterator is DataLoader._get_iterator
-    if not is_stock or _MAKES_ITERATOR in vars(loader) or isinstance(loader.dataset, IterableDataset):
+    if not _can_record(loader) or MAKES_ITERATOR in vars(loader):
         return False
-    if loader.batch_sampler is None or not getattr(loader, "in_order", True):  # torch 2.6 added in_order
-        return False
-
-    def make_iterator(original: Any) -> Any:
-        ahead = loader.num_workers * (loader.prefetch_factor or 0) + 8
-        with patched(loader, batch_sampler=_RecordingSampler(loader.batch_sampler, ahead)):
-            return original()
-
-    vars(loader)[_MAKES_ITERATOR] = Wrapper(loader, _MAKES_ITERATOR, make_iterator)
+    vars(loader)[MAKES_ITERATOR] = Wrapper(loader, MAKES_ITERATOR, lambda original: _recording(loader, original))
     return True
 
 
+def _can_record(loader: Any) -> bool:
+    is_stock = isinstance(loader, DataLoader) and type(loader)._get_iterator is DataLoader._get_iterator
+    if not is_stock or isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        return False
+    is_in_order = getattr(loader, "in_order", True)  # torch 2.6 added this
+    return is_in_order and not isinstance(loader.batch_sampler, _RecordingSampler)
+
+
+def _recording(loader: Any, make_iterator: Callable[[], Any]) -> Any:
+    ahead = loader.num_workers * (loader.prefetch_factor or 0) + 8
+    with patched(loader, batch_sampler=_RecordingSampler(loader.batch_sampler, ahead)):
+        return make_iterator()
+
+
 def stop_recording(loader: Any) -> None:
-    del vars(loader)[_MAKES_ITERATOR]
+    del vars(loader)[MAKES_ITERATOR]
 
 
 def batches_delivered(iterator: object, loader: Any) -> int | None:
@@ -85,11 +91,13 @@ LoaderIterator = _BaseDataLoaderIter
 _LOADER = "_nanguard_loader"
 
 
-def remember_loader(iterator: object, loader: DataLoader[Any]) -> None:
-    """Let an iterator lead back to its loader, without a cycle that would keep persistent workers alive."""
-    if isinstance(iterator, _BaseDataLoaderIter):
-        stand_in = vars(iterator)[_LOADER] = object.__new__(DataLoader)
-        vars(stand_in).update(vars(loader), _iterator=None)
+def make_known_iterator(original: Callable[[Any], Any], loader: DataLoader[Any]) -> Any:
+    """Make an iterator that records its indices and leads back to its loader."""
+    iterator = _recording(loader, partial(original, loader)) if _can_record(loader) else original(loader)
+    # A stand-in, since a cycle would keep persistent workers alive.
+    stand_in = vars(iterator)[_LOADER] = object.__new__(DataLoader)
+    vars(stand_in).update({name: value for name, value in vars(loader).items() if not isinstance(value, Iterator)})
+    return iterator
 
 
 def loader_of(iterator: object) -> Any:

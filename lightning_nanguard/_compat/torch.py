@@ -252,3 +252,12 @@ def release_pinned_memory() -> None:
 def clips_with_foreach(gradient: Tensor) -> bool:
     """Say whether ``clip_grad_norm_`` takes the norms of such gradients with ``_foreach_norm``."""
     return _has_foreach_support([gradient], gradient.device)
+
+
+CLIPPING = (torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype")
+"""A function that all of torch's clipping calls first, by whatever name a script has imported that."""
+
+
+def is_from_compiled_code(node: Any) -> bool:
+    """Say whether an autograd node is the backward pass of a graph from ``torch.compile``."""
+    return node.name() == "CompiledFunctionBackward"

@@ -1,11 +1,21 @@
 """Private torchmetrics names."""
 
+import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
-from torchmetrics import Metric
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+else:
+    Metric = Any
 
 __all__ = ["Metric"]
+
+
+def is_metric(value: object) -> TypeGuard[Metric]:
+    """Recognise a metric without importing torchmetrics, which takes seconds."""
+    module = sys.modules.get("torchmetrics.metric")
+    return module is not None and isinstance(value, module.Metric)
 
 
 def state_names(metric: Metric) -> Iterable[str]:

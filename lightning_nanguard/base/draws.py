@@ -20,6 +20,8 @@ class Draw:
     """Does what the framework does to a batch between the loader and the step."""
     has_transfer_hooks: bool
     """Whether the user's own code takes part in that."""
+    may_be_edited: bool = False
+    """Whether a loop may have written to the batch before the guard saw it."""
 
     @property
     def is_stacked(self) -> bool:

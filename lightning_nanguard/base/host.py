@@ -137,6 +137,10 @@ class Host(ABC):
     @abstractmethod
     def save_progress(self) -> SavedProgress: ...
 
+    def save_bystanders(self, optimizer: Optimizer | None, poisoned: Sequence[str]) -> Saved | None:
+        """Save the models that a rollback for this optimizer, or for these parameters, must leave as they are."""
+        return None
+
     def save_logs(self) -> SavedAccumulators | None:
         """Save the running values that the framework keeps of what the user logs."""
         return None

@@ -17,7 +17,7 @@ from lightning_nanguard._compat.torch import (
     is_flattened_by_fsdp,
     own_parameters,
 )
-from lightning_nanguard._compat.torchmetrics import Metric
+from lightning_nanguard._compat.torchmetrics import is_metric
 from lightning_nanguard.base.batches import is_array
 from lightning_nanguard.base.rng import generators_in, generators_of
 from lightning_nanguard.base.tensors import can_be_nonfinite, infinities_in, is_large_block
@@ -67,8 +67,8 @@ class ModelIndex:
                     name = self.parameter_names[id(parameter)] = self.path(module, key)
                     self.parameters[name] = parameter
         others = [m for m in self.modules if not is_stock_module(m)]
-        self.metrics = [module for module in others if isinstance(module, Metric)]
-        self.custom_modules = [module for module in others if not isinstance(module, Metric)]
+        self.metrics = [module for module in others if is_metric(module)]
+        self.custom_modules = [module for module in others if not is_metric(module)]
         self._tables = [buffers_of(module) for module in self.modules]
         self._owned_tables = list(zip(self.modules, self._tables, strict=True))
         by_device = {p.device: p for p in reversed(self.parameters.values()) if not p.is_meta}

@@ -64,6 +64,8 @@ class Failure:
     may_be_calibration: bool = False
     is_loss_only: bool = False
     """Whether nothing but a loss is wrong, on any rank."""
+    is_cleaned: bool = False
+    """Whether nothing is wrong any more, on any rank, since the loop has made its own gradients finite."""
     was_applied: bool = False
     """Whether the framework made the update before the guard could object."""
 
@@ -101,6 +103,7 @@ def merge_failures(by_rank: list[Failure | None]) -> Failure:
         inputs=tuple(found for failure in failures for found in failure.inputs),
         largest=largest,
         ranks=tuple(rank for f in failures if (f.check, f.index) == (first.check, first.index) for rank in f.ranks),
+        is_cleaned=all(failure.is_cleaned for failure in failures),
         is_loss_only=all(failure.is_loss_only for failure in failures),
     )
 

@@ -104,6 +104,9 @@ class StateCheck:
     ) -> Iterator[_Entry]:
         for name, parameter in self.model.parameters.items():
             yield _Entry("parameter", name, name, stored_part(parameter))
+        for parameter in (parameter for optimizer in optimizers for parameter in parameters_of(optimizer)):
+            if id(parameter) not in self.model.parameter_names:  # such as one that the loop has replaced
+                yield _Entry("parameter", name := self.model.name_of(parameter), name, stored_part(parameter))
         for name, buffer in self.model.buffers().items():
             yield _Entry("buffer", name, name, buffer)
         for optimizer in with_inner_optimizers(*optimizers):

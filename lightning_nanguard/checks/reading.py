@@ -33,6 +33,8 @@ class Reading:
     overflowed: bool = False
     clipped_overflow: bool = False
     """The norm overflowed, and the user's own clipping has hidden that since."""
+    is_cleaned: bool = False
+    """The gradients were bad, and a watched loop has made them finite since."""
     spoiled_buffers: Sequence[str] = ()
     stale_buffers: Sequence[str] = ()
     """Those that were NaN before the step."""
@@ -69,6 +71,10 @@ class Reading:
     @property
     def has_bad_gradients(self) -> bool:
         return bool(self.bad_gradients) or self.overflowed
+
+    @property
+    def has_only_bad_gradients(self) -> bool:
+        return {sign.check for sign in self.signs()} in ({"gradient"}, {"grad_norm"})
 
     @property
     def is_bad(self) -> bool:
@@ -137,6 +143,7 @@ def locate_failure(
         ranks=(rank,),
         may_be_calibration=not real_faults,
         is_loss_only=is_loss_only,
+        is_cleaned=reading.is_cleaned,
     )
 
 

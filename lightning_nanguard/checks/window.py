@@ -29,6 +29,16 @@ class NotKept(Exception):
         self.reason, self.detail = reason, detail
 
 
+class Loaded(NamedTuple):
+    """The loader's whole batch behind a step of which the guard sees only the model's inputs."""
+
+    micro: "MicroBatch"
+    has_same_rows: bool
+    """Whether the model's inputs were seen to have its rows, in its order."""
+    nonfinite: tuple[str, ...]
+    """The paths that are not finite, and were in a good batch."""
+
+
 @dataclass(slots=True, eq=False)
 class MicroBatch:
     """One batch of an optimizer step: what a replay of it needs, and what was measured of it."""
@@ -43,6 +53,9 @@ class MicroBatch:
     live_trace: Any = None
     """The ``Attempt`` of its live run, if that was traced and failed."""
     draw: Draw | None = None
+    loaded: Loaded | None = None
+    carried: frozenset[str] = frozenset()
+    """The paths that hold an earlier output of the model, and no data."""
     has_raised: bool = False
     input_paths: list[str] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)
@@ -71,6 +84,11 @@ class MicroBatch:
     @property
     def batch(self) -> Any:
         return self.kept.batch if isinstance(self.kept, BatchCopy) else None
+
+    @property
+    def with_samples(self) -> "MicroBatch":
+        """This batch or, where a loop has changed it, the loader's own with the same rows."""
+        return self.loaded.micro if self.draw is None and self.loaded and self.loaded.has_same_rows else self
 
     @property
     def missing(self) -> NotKept | None:

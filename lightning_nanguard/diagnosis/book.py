@@ -75,13 +75,15 @@ class Offenders:
         if self.searches == "all":
             return self._fruitless[symptom] < 4 * MAX_FRUITLESS or count.bit_count() == 1
         allowed = SEARCHES + scene.suspect.position.global_step // STEPS_PER_SEARCH
-        has_indices = scene.suspect.draw is not None and scene.suspect.draw.indices is not None
+        has_indices = (
+            scene.suspect.with_samples.draw is not None and scene.suspect.with_samples.draw.indices is not None
+        )
         return self.searches == "some" and has_indices and is_promising and self._searches < allowed
 
     def note(self, diagnosis: Diagnosis, symptom: Any, is_own: bool, scene: Scene) -> None:
         """Take note of a search."""
         self._searches += 1
-        indices, draw = diagnosis.rows.indices, scene.suspect.draw
+        indices, draw = diagnosis.rows.indices, scene.suspect.with_samples.draw
         # Until a step has been good, there may be too little to compare a sample with.
         are_rows_enough = self.searches == "all" or not scene.has_trained
         self._fruitless[symptom] = (
@@ -99,7 +101,7 @@ class Offenders:
         """Return the earlier diagnosis of the samples in this batch that have failed in the same way before."""
         known = {
             position: offence
-            for position, offence in self._offences_in(scene.suspect.draw).items()
+            for position, offence in self._offences_in(scene.suspect.with_samples.draw).items()
             if offence.symptom == symptom
         }
         if not known:

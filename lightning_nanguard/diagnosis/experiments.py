@@ -64,7 +64,11 @@ def are_weights_at_fault(replayer: Replayer) -> bool | None:
     earlier = [Request(change=partial(with_weights_of, snapshot.step)) for snapshot in reversed(scene.snapshots)]
     if scene.suspect.extent is not Extent.WHOLE_STEP and (now := replayer.run(Request())).passed:
         # The step fails outside the model's calls. The "loss" of their replay is the size of the outputs.
-        return bool(earlier) and abs(now.loss) > OUTPUT_GROWTH * max(abs(replayer.run(earlier[-1]).loss), 1)
+        if earlier and abs(now.loss) > OUTPUT_GROWTH * max(abs(replayer.run(earlier[-1]).loss), 1):
+            return True
+        is_data = scene.suspect.loaded is not None and scene.suspect.loaded.nonfinite
+        # No replay can clear weights that the loop uses outside those calls.
+        return None if not is_data and set(scene.with_gradient).difference(now.own.with_gradient) else False
     good_fails = scene.good is not None and replayer.run(Request(on_good_batch=True)).failed
     if good_fails:
         return True

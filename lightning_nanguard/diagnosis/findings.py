@@ -56,6 +56,8 @@ class InputFinding:
     first_index: tuple[int, ...] = ()
     columns: tuple[int, ...] = ()
     """For a table, the positions along its last dimension that hold a bad value."""
+    is_carried: bool = False
+    """Whether it is an earlier output of the model."""
     phase: Phase = "input"
 
     @property
@@ -212,6 +214,7 @@ class Unknown(Enum):
     SHARDED = auto()
     ALONE = auto()
     REPEAT = auto()
+    LIKE_TRACED = auto()
     NOT_REPRODUCED = auto()
     OUTSIDE_MODEL = auto()
     REPLAY_RAISED = auto()
@@ -244,6 +247,8 @@ class Patch:
     diff: str
     root: str
     """The folder that the diff's paths start from."""
+    is_tested_with_loss: bool = True
+    """If not, only the model's outputs and their gradients were."""
 
 
 @dataclass(frozen=True)

@@ -343,6 +343,11 @@ def hint_for(origin: Origin, loss_is_finite: bool, diagnosis: Diagnosis) -> str:
 def hint_for_input(finding: InputFinding, diagnosis: Diagnosis) -> str:
     """Return the advice for a non-finite input."""
     birth = diagnosis.birth
+    if finding.is_carried:
+        return (
+            "This is no data: the model returned it earlier, and the loop passes it back in. No skip or rollback "
+            "reaches it, so reset it when it is not finite. If it grew there, lower the learning rate or clip."
+        )
     if diagnosis.blame == "sample":
         return "Fix or filter this sample in the dataset. If the value marks a gap, fill it in or mask it in the model."
     if diagnosis.blame != "loader":

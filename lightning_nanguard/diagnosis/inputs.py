@@ -17,6 +17,8 @@ def diagnose_input(scene: Scene, rank: int, path: str, kind: Kind, asks_loader: 
     """Return the diagnosis of a tensor of the suspect batch. It takes no replay."""
     tensors = batches.tensors_in(scene.suspect.batch)
     tensor = tensors.get(path)
+    if path in scene.suspect.carried:
+        return Diagnosis(replace(InputFinding.of(path, kind, tensor), is_carried=True), rank)
     if (path, kind == "NaN") in scene.usual_inputs:  # then most of the rows with such a value are innocent
         rows = Rows(RowBasis.USUAL_INPUT)
     else:

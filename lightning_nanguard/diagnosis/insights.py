@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.step import Extent
 from lightning_nanguard.diagnosis.blame import with_blame
 from lightning_nanguard.diagnosis.definitions import definition_of
 from lightning_nanguard.diagnosis.findings import (
@@ -114,7 +115,7 @@ def _with_trail(diagnosis: Diagnosis, origin: Origin, replayer: Replayer) -> Dia
 def _with_patch(diagnosis: Diagnosis, origin: Origin, replayer: Replayer) -> Diagnosis:
     scene, trail = replayer.scene, diagnosis.trail
     has_grown = diagnosis.is_diverging and trail is not None and trail.symptom == "large"
-    if not scene.suspect.extent.has_loss:  # then no replay shows that a step is finite
+    if scene.suspect.extent is Extent.SOME_CALLS:  # a good batch is only the first one's inputs
         return diagnosis
     if diagnosis.blame == "weights" or has_grown or (trail is not None and trail.event == "cancellation"):
         return replace(diagnosis, why_no_patch="an edit at this op would only hide the cause")

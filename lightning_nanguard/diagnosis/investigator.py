@@ -18,13 +18,14 @@ from lightning_nanguard.diagnosis.findings import (
     RowBasis,
     Rows,
     Ruling,
-    TracedFinding,
     Unknown,
 )
 from lightning_nanguard.diagnosis.inputs import diagnose_input
 from lightning_nanguard.diagnosis.insights import with_insight, with_samples_tested
 from lightning_nanguard.diagnosis.loader import is_free_to_fetch
-from lightning_nanguard.diagnosis.rows.finder import RowFinder, plain_index
+from lightning_nanguard.diagnosis.outside_calls import in_loaded_batch, with_live_trace
+from lightning_nanguard.diagnosis.reading import diagnosis_of, precedence
+from lightning_nanguard.diagnosis.rows.finder import RowFinder
 from lightning_nanguard.rerun.replay import Attempt
 from lightning_nanguard.rerun.replayer import Replayer
 from lightning_nanguard.rerun.scene import Scene
@@ -39,6 +40,8 @@ class Investigator:
         self.why_no_replay, self.book = why_no_replay, book
         self.may_replay = why_no_replay is None
         self.offenders = Offenders(searches)
+        self._traced: set[Any] = set()
+        """The symptoms whose culprit a live trace has named."""
         self._asks_loader = why_no_replay is not Unknown.NOT_ASKED
         self._were_guilty: dict[tuple[str, bool], bool | None] = {}
         """Whether all of a culprit's tested samples proved guilty, by its key and by whether a step had been good."""
@@ -60,8 +63,15 @@ class Investigator:
             diagnosis = self._with_samples_tested(replayer, diagnosis)
         if was_searched:
             self.offenders.note(diagnosis, symptom, is_own=diagnosis.rank == replayer.rank, scene=replayer.scene)
-        is_whole = replayer.scene.suspect.extent is Extent.WHOLE_STEP
-        return diagnosis if is_whole else _with_live_trace(replayer, diagnosis)
+        if replayer.scene.suspect.extent is Extent.WHOLE_STEP:
+            return diagnosis
+        diagnosis = with_live_trace(replayer, diagnosis)
+        if self._asks_loader:
+            diagnosis = in_loaded_batch(replayer, diagnosis)
+        if diagnosis.is_from_live_trace:
+            self._traced.add(symptom)
+        is_like_traced = diagnosis.unknown is Unknown.OUTSIDE_MODEL and symptom in self._traced
+        return Diagnosis(unknown=Unknown.LIKE_TRACED) if is_like_traced else diagnosis
 
     def for_last_report(self, replayer: Replayer, diagnosis: Diagnosis, is_diverging: bool) -> Diagnosis:
         """Complete the diagnosis of the step that ends a run, which must not be a bare repeat."""
@@ -141,7 +151,9 @@ class Investigator:
         earlier = self._were_guilty.get(key)
 
         def test() -> Diagnosis:
-            if (is_due and self._asks_loader) or (is_input and is_free_to_fetch(replayer.scene.suspect.draw)):
+            if (is_due and self._asks_loader) or (
+                is_input and is_free_to_fetch(replayer.scene.suspect.with_samples.draw)
+            ):
                 return with_samples_tested(diagnosis, replayer)
             return replace(diagnosis, rows=diagnosis.rows.with_guilt(earlier))
 
@@ -173,57 +185,10 @@ def _from_replay(replayer: Replayer, result: Attempt, with_rows: bool) -> Diagno
         own or Diagnosis(unknown=Unknown.FAILED)
         for own in replayer.ask_each(_TASK, partial(diagnosis_of, result, replayer))
     ]
-    diagnosis = replace(min(by_rank, key=_precedence), uses_half=any(own.uses_half for own in by_rank))
+    diagnosis = replace(min(by_rank, key=precedence), uses_half=any(own.uses_half for own in by_rank))
     if diagnosis.finding is None or not with_rows:
         return diagnosis
     return replayer.leads(_TASK, partial(with_rows_found, diagnosis, replayer, result), diagnosis.rank) or diagnosis
-
-
-def _with_live_trace(replayer: Replayer, replayed: Diagnosis) -> Diagnosis:
-    """Prefer the op that the live step was seen to fail at, where a replay of the model's calls has missed it."""
-    scene = replayer.scene
-
-    def from_trace() -> Diagnosis | None:
-        trace = next((micro.live_trace for micro in scene.window[scene.index :] if micro.live_trace is not None), None)
-        draw = scene.suspect.draw
-        drawn = () if draw is None or draw.indices is None else tuple(map(plain_index, draw.indices))
-        return trace and replace(diagnosis_of(trace, replayer), rows=Rows(RowBasis.OUTSIDE_CALL, drawn=drawn))
-
-    live = min(filter(None, replayer.ask_each(_TASK, from_trace)), key=_precedence, default=None)
-    if live is None or not isinstance(live.finding, TracedFinding):
-        return replayed
-    is_other_op = (
-        replayed.finding and live.finding.origin.root.source == "op" and live.finding.key != replayed.finding.key
-    )
-    rows = replayed.rows if isinstance(replayed.finding, InputFinding) else live.rows
-    is_news = replayed.finding is None or is_other_op
-    return replace(live, rows=rows, reproduced=None, is_from_live_trace=True) if is_news else replayed
-
-
-def diagnosis_of(result: Attempt, replayer: Replayer) -> Diagnosis:
-    """Return what one traced replay shows on this rank, without searching for rows."""
-    diagnosis = _read_replay(result, replayer.scene, replayer.rank)
-    return replace(diagnosis, uses_half=result.uses_half, has_drawn=result.has_drawn, op_names=result.op_names)
-
-
-def _read_replay(result: Attempt, scene: Scene, rank: int) -> Diagnosis:
-    if result.check is None and isinstance(result.error, NotKept):
-        return Diagnosis(unknown=Unknown.REPLAY_RAISED, not_kept=result.error)
-    if result.check is None and result.error is not None:
-        return Diagnosis(unknown=Unknown.REPLAY_RAISED, error=f"{result.error!r:.300}")
-    if result.check is None:
-        is_whole = scene.suspect.extent is Extent.WHOLE_STEP
-        return Diagnosis(reproduced=False, unknown=Unknown.NOT_REPRODUCED if is_whole else Unknown.OUTSIDE_MODEL)
-    if result.largest is not None:
-        return Diagnosis(NormFinding(result.largest), rank, reproduced=True)
-    if result.origin is None or result.reach is None:
-        return Diagnosis(reproduced=True, unknown=Unknown.NOT_TRACED)
-    root = result.origin.root
-    if root.source == "unseen":
-        return Diagnosis(reproduced=True, unknown=Unknown.UNSEEN_WRITE)
-    if root.source != "input" or root.tensor is None:
-        return Diagnosis(TracedFinding(result.origin, result.reach, result.masks), rank, reproduced=True)
-    return replace(diagnose_input(scene, rank, root.tensor, root.kind), reproduced=True)
 
 
 def with_rows_found(diagnosis: Diagnosis, replayer: Replayer, failure: Attempt) -> Diagnosis:
@@ -235,13 +200,3 @@ def with_rows_found(diagnosis: Diagnosis, replayer: Replayer, failure: Attempt) 
         return diagnosis if diagnosis.rows.rows else replace(diagnosis, rows=Rows(RowBasis.OUTSIDE_CALL))
     rows = RowFinder(scene).search(failure, replayer)
     return diagnosis if diagnosis.rows.rows and not rows.rows else replace(diagnosis, rows=rows)
-
-
-def _precedence(diagnosis: Diagnosis) -> tuple[float, float]:
-    """Order the ranks' diagnoses: the earliest NaN, then the largest finite norm, then a rank that can't tell."""
-    finding = diagnosis.finding
-    if finding is None:
-        return (3, (True, None, False).index(diagnosis.reproduced))
-    if isinstance(finding, NormFinding):
-        return (2, -finding.largest.norm)
-    return (1 if finding.phase == "backward" else 0, 0)

@@ -14,7 +14,6 @@ from lightning_nanguard._compat.patching import do_nothing
 from lightning_nanguard.base import batches
 from lightning_nanguard.base.draws import Draw
 from lightning_nanguard.base.tensors import nonfinite_kind
-from lightning_nanguard.base.text import count
 from lightning_nanguard.diagnosis.findings import Diagnosis, InputFinding, Ruling
 from lightning_nanguard.diagnosis.rows.fetching import in_throwaway_process, is_plain_data, items_of
 from lightning_nanguard.rerun.mode import ReplayMode
@@ -64,12 +63,14 @@ class _Findings(NamedTuple):
 
 def with_loader_examined(diagnosis: Diagnosis, scene: Scene) -> Diagnosis:
     """Fetch the samples behind a non-finite input again, and decide between them and the loader."""
-    finding, draw, rows = diagnosis.finding, scene.suspect.draw, diagnosis.rows
+    finding, draw, rows = diagnosis.finding, scene.suspect.with_samples.draw, diagnosis.rows
     assert isinstance(finding, InputFinding)
-    if draw is None or draw.indices is None:
+    if draw is None or draw.indices is None or finding.is_carried:
         return diagnosis
     suspects = [sample.position for sample in rows.samples if sample.position is not None]
     work = partial(_examine, draw, finding.path, suspects or range(len(draw.indices)), scene.has_trained)
+    if draw is not scene.suspect.draw:
+        draw = replace(draw, may_be_edited=True)
     try:
         with replaying(scene.model):
             found = work() if is_free_to_fetch(draw) else in_throwaway_process(work)
@@ -78,7 +79,7 @@ def with_loader_examined(diagnosis: Diagnosis, scene: Scene) -> Diagnosis:
     ruling = _ruling(found, finding, draw)
     if found.first_bad is None and (ruling is None or ruling.blame == "precision"):
         # The value comes after the loader. Only a cast is sure to spoil the same samples each time.
-        return replace(diagnosis, ruling=ruling, rows=rows.with_guilt(ruling and True))
+        return replace(diagnosis, ruling=ruling, rows=rows.with_guilt(True if ruling else None))
     samples = tuple(
         sample._replace(is_guilty=found.bad_rounds[sample.position] == found.rounds and not found.are_most_bad)
         if sample.position is not None
@@ -91,6 +92,8 @@ def with_loader_examined(diagnosis: Diagnosis, scene: Scene) -> Diagnosis:
 
 def _ruling(found: _Findings, finding: InputFinding, draw: Draw) -> Ruling | None:
     rounds, worst, bad = found.rounds, max(found.bad_rounds.values(), default=0), found.first_bad
+    if bad is None and draw.may_be_edited:
+        return None
     if bad is None and finding.is_half and finding.kind != "NaN":
         return Ruling("precision", "The sample is finite as fetched, and the cast to float16 overflows")
     if bad is None and (draw.has_transfer_hooks or is_free_to_fetch(draw)):
@@ -104,7 +107,7 @@ def _ruling(found: _Findings, finding: InputFinding, draw: Draw) -> Ruling | Non
         return Ruling("loader", "A transform makes the value from finite ones, on every fetch")
     if found.are_most_bad:
         return None
-    return Ruling("sample", f"It holds {finding.kind} as fetched ({count(rounds, 'time')}), and most others don't")
+    return Ruling("sample", f"It holds {finding.kind} each time that it is fetched, and most others don't")
 
 
 def _examine(draw: Draw, path: str, suspects: Sequence[int], has_trained: bool) -> _Findings:

@@ -40,8 +40,11 @@ class Variations:
 
     def __init__(self, diagnosis: Diagnosis, replayer: Replayer) -> None:
         self.diagnosis, self.replayer, self.scene = diagnosis, replayer, replayer.scene
-        draw = self.scene.suspect.draw
+        self._loaded = self.scene.suspect.with_samples
+        draw = self._loaded.draw
         self._samples = None if draw is None or draw.indices is None else Samples(draw, self.scene.model)
+        self._can_rebuild = self._loaded is self.scene.suspect and draw is not None and not draw.may_be_edited
+        """Whether the step gets a batch just as the loader makes it."""
         now = self.scene.suspect.position.global_step
         self.earlier_step = next((snapshot.step for snapshot in self.scene.snapshots if snapshot.step < now), None)
         """That of the oldest snapshot, if there have been updates since."""
@@ -61,7 +64,11 @@ class Variations:
     def other_batches(self) -> Share:
         """Batches from elsewhere in the dataset, or else the good one."""
         samples, found = self._samples, Share()
-        if samples is not None and (indices := strangers(samples.draw, OTHER_BATCHES * samples.size)):
+        if (
+            samples is not None
+            and self._can_rebuild
+            and (indices := strangers(samples.draw, OTHER_BATCHES * samples.size))
+        ):
             with suppress(Exception):  # the user's dataset or collate function can't make them
                 items, starts = samples.fetch(indices), range(0, max(len(indices) - samples.size, 0) + 1, samples.size)
                 made = (samples.collate(items[start : start + samples.size]) for start in starts)
@@ -77,7 +84,9 @@ class Variations:
         with suppress(Exception):  # as above
             items, size = samples.fetch([*samples.indices] * FETCHES), samples.size
             made = [samples.collate(items[start : start + size]) for start in range(0, len(items), size)]
-            differing = [batch for batch in made if not _are_equal(batch, self.scene.suspect.batch)]
+            differing = [batch for batch in made if not _are_equal(batch, self._loaded.batch)]
+            if differing and not self._can_rebuild:
+                return None
             found = self._share((Request(batch=batch) for batch in differing), ends_at_pass=True)
             return found if found.passed or found.total == len(differing) else None
         return None

@@ -77,6 +77,7 @@ class Examiner:
             index=index,
             is_in_run=True,
             parameters=host.parameters_in_step(update.optimizer) or list(host.model.parameters.values()),
+            with_gradient=[] if update.reading is None else list(map(host.model.name_of, update.reading.parameters)),
             backward=host.backward_in_replay,
             rewind=update.savepoint.rewind_for_replay,
             snapshots=self.run.snapshots.kept,

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from lightning_nanguard.base.saved import restore_all
 from lightning_nanguard.base.step import Position
 from lightning_nanguard.bundles.saver import BundleSaver
-from lightning_nanguard.case import Case, Plan, Remedy
+from lightning_nanguard.case import Case, Plan, Reason, Remedy
 from lightning_nanguard.checks.failure import Failure
 from lightning_nanguard.checks.history import Record
 from lightning_nanguard.engine.examiner import Examiner
@@ -19,6 +20,10 @@ from lightning_nanguard.repairs.repair import Repairs
 from lightning_nanguard.reporting.wording import incident_of
 from lightning_nanguard.run import Run
 from lightning_nanguard.state.savepoint import Redo
+
+_CLEANED = (
+    "The loop makes these gradients finite itself, so the update went ahead. Further such steps are not reported."
+)
 
 
 class Responder:
@@ -39,10 +44,12 @@ class Responder:
         retry, remedy = update.retry, None
         case = None if failure is None or (retry and retry.has_raised) else self.examiner.open_step(update, failure)
         if case is not None and failure is not None:
-            if self.options.drops_steps and not case.is_spike and not self.empty_batches.may_apply(case, update.window):
+            may_go_ahead = case.is_spike or failure.is_cleaned or self.empty_batches.may_apply(case, update.window)
+            if self.options.drops_steps and not may_go_ahead:
                 self.run.recorder.gradients.free(self.host.parameters_in_step(update.optimizer))
             self.examiner.diagnose_step(case, update, failure)
-            remedy = self.empty_batches.propose(case, None) or self._propose(case, update)
+            remedy = Remedy(words=_CLEANED) if failure.is_cleaned and not case.is_poisoned else None
+            remedy = remedy or self.empty_batches.propose(case, None) or self._propose(case, update)
             if remedy is not None and remedy.window is not None:
                 return case
             case.remedies = [remedy] if remedy else []
@@ -119,7 +126,10 @@ class Responder:
         host.publish(reporter.counts, is_news=True)
         with reporter.shielded("run on_incident"):
             self.on_incident(incident)
-        if incident.outcome == "raised" and (case.error is None or self.options.survives_errors):
+        has_own_error = case.plan.reason is Reason.ERROR or (
+            case.error is not None and not self.options.survives_errors
+        )
+        if incident.outcome == "raised" and not has_own_error:
             raise NonFiniteError(incident) from case.error
         if incident.outcome == "stopped":
             host.stop()
@@ -144,6 +154,9 @@ class Responder:
             self.run.snapshots.kept[-1].restore_only(case.only_untrained)
         else:
             factor = self.options.rollback_lr_factor if plan.outcome == "rolled_back" else 1.0
+            bystanders = self.host.save_bystanders(case.optimizer, case.poison.parameters if case.poison else ())
             self.rollbacks.roll_back(plan.restore, factor)
+            restore_all([bystanders])
+            case.has_bystanders = bystanders is not None
         # A snapshot can't cure a tensor that is newer than itself.
         case.is_still_poisoned = self.examiner.find_poison(rates=False) is not None

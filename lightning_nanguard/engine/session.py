@@ -1,7 +1,9 @@
 """Wiring up the guard for one run, and taking it down again."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Protocol
 
 from torch.optim import Optimizer
 
@@ -75,29 +77,37 @@ class Session:
         self.reporter.summary(has_returned)
 
 
-_watches: dict[Callable[[], None], Sequence[Optimizer]] = {}
+class StandIn(Protocol):
+    """A watch, which gives way to any other guard."""
+
+    optimizers: Sequence[Optimizer]
+
+    def close(self, has_returned: bool) -> None: ...
+
+
+_watches: weakref.WeakSet[StandIn] = weakref.WeakSet()
 guards_made = 0
 """In this process, of any kind."""
 
 
 @contextmanager
-def standing_in(optimizers: Sequence[Optimizer], give_way: Callable[[], None]) -> Iterator[None]:
-    """Watch these optimizers during a block. ``give_way`` is called if another guard takes them over."""
-    claim(optimizers)  # from an earlier watch, as when a notebook's cell runs again
-    _watches[give_way] = optimizers
+def standing_in(watch: StandIn) -> Iterator[None]:
+    """Let a watch have its optimizers during a block. It is closed if another guard takes them over."""
+    claim(watch.optimizers)  # from an earlier watch, as when a notebook's cell runs again
+    _watches.add(watch)
     try:
         yield
     finally:
-        del _watches[give_way]
+        _watches.discard(watch)
 
 
 def claim(optimizers: Sequence[Optimizer]) -> None:
     """Take these optimizers over from any watch, since each can have only one guard."""
     global guards_made
     guards_made += 1
-    for give_way, watched in list(_watches.items()):
-        if not _parameter_ids(watched).isdisjoint(_parameter_ids(optimizers)):
-            give_way()
+    for watch in list(_watches):
+        if not _parameter_ids(watch.optimizers).isdisjoint(_parameter_ids(optimizers)):
+            watch.close(has_returned=True)
 
 
 def _parameter_ids(optimizers: Sequence[Optimizer]) -> set[int]:

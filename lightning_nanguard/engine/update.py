@@ -87,6 +87,7 @@ class Update:
     is_step: bool = False
     """Whether an optimizer step ends it, as opposed to the end of the run or of a batch that makes none."""
     reading: Reading | None = None
+    has_hidden_gradients: bool = False
     is_read_early: bool = False
     """Whether the reading is taken after each backward pass, and not when the optimizer steps."""
     is_trial_point: bool = False

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nanguard.case import Plan, Reason
 from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.step_check import gradients_of
 from lightning_nanguard.checks.window import MicroBatch
@@ -35,6 +36,10 @@ class WatchEngine(Engine):
     """For batches that are known only after their backward pass. It takes the place of ``begin_batch``."""
 
     @property
+    def has_hidden_gradients(self) -> bool:
+        return self._update is not None and self._update.has_hidden_gradients
+
+    @property
     def must_drop(self) -> bool:
         """Whether the open window is bad on this rank, and is not to be let through."""
         reading = None if self._update is None else self._update.reading
@@ -61,9 +66,34 @@ class WatchEngine(Engine):
         self._batch, update.reading, update.is_read_early = micro, reading, True
         return reading
 
+    def measure_again(self, optimizer: Optimizer, is_news: bool) -> Reading:
+        """Judge the gradients as they are now. If the loop has cured bad ones and that ``is_news``, it is reported."""
+        update = self._update
+        assert update is not None and update.reading is not None
+        earlier, now = update.reading, self._recorder.check.measure(update.window, optimizer)
+        if not earlier.is_bad or (earlier.has_only_bad_gradients and not now.is_bad and not is_news):
+            update.reading = now
+        else:
+            earlier.is_cleaned = earlier.has_only_bad_gradients and not now.is_bad
+        return update.reading
+
+    def report_error(self, error: Exception, optimizer: Optimizer) -> None:
+        """Report the open window, whose last batch has raised, if its NaN can be found. The window ends either way."""
+        update, self._update, self._batch = self._update, None, None
+        assert update is not None and update.reading is not None
+        update.optimizer, update.error = optimizer, self._examiner.nan_behind(update, error)
+        failure = self._recorder.check.find_failure(update.window, optimizer, update.reading, None)
+        case = None if failure is None else self._examiner.open_step(update, failure)
+        if case is not None and failure is not None:
+            self._examiner.diagnose_step(case, update, failure)
+            if case.diagnosis.finding is not None:
+                case.error, case.plan = error, Plan("raised", Reason.ERROR)
+                self._responder.carry_out(case, update)
+
     def hide_bad_gradients(self, reading: Reading) -> None:
         """Keep bad gradients from the loop's own code, unless it has a scaler, which must see them."""
-        if reading.has_bad_gradients and self._options.drops_steps and self._host.scaler is None:
+        if self._update and reading.has_bad_gradients and self._options.drops_steps and self._host.scaler is None:
+            self._update.has_hidden_gradients = True
             with torch.no_grad():
                 for gradient in gradients_of(reading.parameters)[1]:
                     gradient.zero_()

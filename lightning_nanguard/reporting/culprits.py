@@ -106,7 +106,7 @@ def culprit_of(diagnosis: Diagnosis, model: ModelIndex) -> Culprit | None:
         sources=diagnosis.sources,
         patch=None if patch is None else patch.diff,
         key=finding.key,
-        evidence=(*_blame(diagnosis), *evidence, *_defined(diagnosis), *_rows(rows), *_no_patch(diagnosis)),
+        evidence=(*_blame(diagnosis), *evidence, *_defined(diagnosis), *_rows(rows), *_about_patch(diagnosis)),
         **fields,
     )
 
@@ -188,9 +188,14 @@ def _cause(diagnosis: Diagnosis) -> Iterator[Line]:
         yield "Cause", " ".join(sentences)
 
 
-def _no_patch(diagnosis: Diagnosis) -> Iterator[Line]:
+def _about_patch(diagnosis: Diagnosis) -> Iterator[Line]:
     if diagnosis.why_no_patch:
         yield "Patch", f"none, since {diagnosis.why_no_patch}"
+    elif diagnosis.patch is not None and not diagnosis.patch.is_tested_with_loss:
+        yield (
+            "Patch",
+            "tested without the loss: the model's outputs and gradients are finite, and a good batch's unchanged",
+        )
 
 
 def _place_in_input(finding: InputFinding) -> str:

@@ -42,7 +42,7 @@ class Tally:
             group.not_replayed += 1
         else:
             group = self._groups.setdefault((incident.stage, *cause_of(incident)), Group(incident))
-        if incident.reproduced is not None:
+        if incident.reproduced is not None or (incident.culprit and incident.culprit.op):
             self._latest[incident.check] = group
         group.count += 1
         if self.keeps_steps:

@@ -89,6 +89,7 @@ _UNKNOWN = {
     Unknown.SHARDED: "a sharded model is not replayed by default. Pass diagnose=True to find the op.",
     Unknown.ALONE: "a sharded model's evaluation steps are not replayed.",
     Unknown.REPEAT: "this repeat was not replayed, to save time.",
+    Unknown.LIKE_TRACED: "it lies outside the model's calls, and looks like the fault that a trace has named.",
     Unknown.NOT_REPRODUCED: "the step was finite when replayed with the same batch, buffers and random state. That "
     "suggests a nondeterministic kernel, state outside the model, a hook that edits the gradients, or faulty hardware.",
     Unknown.OUTSIDE_MODEL: "the replay covers only the model's calls and found no fault there, so it most likely lies "
@@ -110,6 +111,7 @@ _NOT_KEPT = {
     "edited": "the step edited {detail} in place, which is large and was not copied until now",
 }
 _REASONS = {
+    Reason.ERROR: "The guard can't resume a loop that it only watches, so the error passes through.",
     Reason.POISON: "The state itself was non-finite, so a skip could not help.",
     Reason.PATIENCE: "{in_a_row} steps in a row were bad (patience).",
     Reason.WEIGHTS_CLEARED: "{in_a_row} steps in a row were bad, but replays show that a rollback would not help.",
@@ -179,6 +181,8 @@ def action(plan: Plan, case: Case, options: Options) -> str:
         )
     elif plan.restore is not None:
         done = f"Returned to step {plan.restore}{lost(case.lost_steps)}."
+        if case.has_bystanders:
+            done += " The models that share no backward pass with this one keep their steps."
         if plan.outcome == "rolled_back" and options.rollback_lr_factor != 1:
             done += f" The learning rates are multiplied by {options.rollback_lr_factor:g}."
     elif case.is_poisoned:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -43,10 +44,13 @@ class _LiveMode(ReplayMode):
 
 
 class LiveTrace:
-    """Traces this thread's ops from ``start`` to ``stop``. ``on_error`` hears of a trace that had to give up."""
+    """Traces ops from ``start`` to ``stop``. ``on_error`` hears of a trace that had to give up.
+
+    It traces only the thread that made it, since no other can take a dispatch mode off that thread's stack.
+    """
 
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
-        self.on_error = on_error
+        self.on_error, self._thread = on_error, get_ident()
         self._mode: _LiveMode | None = None
         self._tracer: Tracer | None = None
         self._running: ExitStack | None = None
@@ -57,6 +61,8 @@ class LiveTrace:
 
     def start(self) -> None:
         """Begin a new trace, and forget the last."""
+        if get_ident() != self._thread:
+            return
         self.stop()
         self._mode = _LiveMode(undo_writes=False)
         self._tracer = Tracer(self._mode, SiteFinder(self._names, do_nothing, None))
@@ -70,13 +76,14 @@ class LiveTrace:
 
     def pause(self) -> bool:
         """Stop looking for now. Return whether the trace was running."""
+        if self._running is None or get_ident() != self._thread:
+            return False
         running, self._running = self._running, None
-        if running is not None:
-            running.close()
-        return running is not None
+        running.close()
+        return True
 
     def resume(self) -> None:
-        if self._mode is not None and self._running is None:
+        if self._mode is not None and self._running is None and get_ident() == self._thread:
             self._running = ExitStack()
             self._running.enter_context(force_eager())
             self._running.enter_context(outermost_mode(self._mode))
@@ -99,7 +106,7 @@ class LiveTrace:
 
     def explain(self, loss: Tensor | None, gradients: Sequence[Tensor], total: int) -> Attempt | None:
         """Return where a non-finite loss came from, or else these bad gradients. The trace must be paused."""
-        if self._mode is None or self._mode.error is not None:
+        if self._mode is None or self._mode.error is not None or get_ident() != self._thread:
             return None
         result = Attempt()
         if loss is not None and nonfinite_kind(loss):

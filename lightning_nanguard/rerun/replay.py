@@ -57,6 +57,8 @@ class Request:
     """Each number above 0 gives the step other random numbers."""
     runs_to_end: bool = False
     """Whether to run the backward pass whatever the loss is, as the live step does."""
+    as_function: bool = False
+    """Whether a call whose loss lies outside it gets a made-up loss of its outputs."""
     cure: Cure | None = None
     history_of: tuple[Any, ...] | None = None
     """The key of the origin whose guilty element to follow back."""
@@ -110,7 +112,8 @@ class Attempt:
     has_drawn: bool = False
     """Whether a traced replay drew random numbers."""
     op_names: frozenset[str] = frozenset()
-    has_gradients: bool = False
+    with_gradient: tuple[str, ...] = ()
+    """The names of the parameters that got one."""
     gradients_are_zero: bool = False
     has_spoiled_watched: bool = False
     error: Exception | None = None
@@ -271,11 +274,12 @@ class _Replay:
             stack.callback(lambda: setattr(result, "trail", follow_back(tape)))
 
     def _run_step(self, micro: MicroBatch, batch: Any, mode: ReplayMode, backward: Backward) -> None:
-        room = self.scene.room_on_cpu
+        step: Any = micro.step or self.scene.step
+        step, room = step.as_function() if self.request.as_function else step, self.scene.room_on_cpu
         offloading = activations_on_cpu(mode.made_by, room) if room else nullcontext()
         fence = fenced(self.files) if self.scene.is_in_run else nullcontext()
         with fence, offloading, mode, self.interruptible():
-            (micro.step or self.scene.step)(batch, micro.position.batch_idx, backward, micro is self.scene.window[-1])
+            step(batch, micro.position.batch_idx, backward, micro is self.scene.window[-1])
 
     def _backward(self, loss: Tensor | BadOutput, *args: Any, **kwargs: Any) -> None:
         if isinstance(loss, BadOutput):
@@ -315,7 +319,7 @@ class _Replay:
         gradients: list[Any] = [parameter.grad for parameter in parameters]
         reading = Reading(parameters, read(Norms(gradients))[0])
         reading.inspect_gradients(gradients)
-        result.has_allocated, result.has_gradients = mode.has_allocated, bool(gradients)
+        result.has_allocated, result.with_gradient = mode.has_allocated, tuple(map(model.name_of, parameters))
         result.gradients_are_zero = self.request.runs_to_end and reading.grad_norm == 0
         if self.request.sketches_gradients:
             sketches = read(*(None if p.grad is None else [sketch(p.grad)] for p in self.scene.parameters))

@@ -22,6 +22,8 @@ class Scene:
     window: Sequence[MicroBatch]
     parameters: Sequence[Tensor]
     """Those whose gradients count."""
+    with_gradient: Collection[str] = ()
+    """The names of those that got one in the live step."""
     outsiders: Collection[str] = ()
     """The names of others that count, which are no part of the model and show only in the backward pass."""
     index: int = 0

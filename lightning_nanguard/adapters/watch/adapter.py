@@ -5,18 +5,21 @@ gradients are measured after each backward pass, and the verdict is given at the
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_nanguard._compat.torch import version_of
-from lightning_nanguard.adapters.watch.calls import Call, RecordedCalls, ServedBatches, batch_of
+from lightning_nanguard._compat.torch import is_from_compiled_code, version_of
+from lightning_nanguard.adapters.watch.calls import Call, RecordedCalls, batch_of
 from lightning_nanguard.adapters.watch.host import Followers, WatchHost
+from lightning_nanguard.adapters.watch.served import ServedBatches
 from lightning_nanguard.base.batch_copies import BatchCopy
+from lightning_nanguard.base.graphs import nodes_behind
 from lightning_nanguard.base.model import parameters_of
 from lightning_nanguard.base.rng import GlobalGenerators, RandomState
 from lightning_nanguard.checks.reading import Reading
@@ -28,6 +31,9 @@ from lightning_nanguard.rerun.live import LiveTrace
 
 MAX_CALLS = 8
 """The calls that are recorded for one backward pass."""
+MAX_NODES = 1000
+"""Of the graph behind a bad loss, in which compiled code is looked for."""
+Marks = list[tuple[int, int]]
 
 
 class WatchAdapter:
@@ -42,8 +48,12 @@ class WatchAdapter:
         self._is_in_batch = False
         self._window: list[RecordedCalls] = []
         self._reading: Reading | None = None
-        self._versions: list[tuple[int, int] | None] = []
-        """Of each fed optimizer's first gradient, after the last backward pass."""
+        self._marks: list[Marks] = []
+        """Of the fed optimizers' gradients, after the last backward pass."""
+        self._earlier_calls: list[Call] = []
+        self._is_clipped = self._is_saved_early = self._has_let_cleaned_through = False
+        self.runs_compiled_code = False
+        """Whether a compiled loss or optimizer step has been seen."""
         self._partners: list[Optimizer] = []
         """The optimizers that share the last verdict, and have yet to step."""
         self._sparse: set[Tensor] = set()
@@ -70,7 +80,7 @@ class WatchAdapter:
         micro = MicroBatch.capture(
             batch_of(args, kwargs), host.position, self._random_state(), self.session.run.recorder.copier
         )
-        self.calls.append(Call(module, len(args), bool(kwargs), micro))
+        self.calls.append(Call(module, args, kwargs, micro))
         return self.calls[-1]
 
     def before_call_without_gradients(self) -> None:
@@ -90,6 +100,7 @@ class WatchAdapter:
         if is_together and not self.gate.is_in_closure:
             self.engine.barrier(Barrier.BATCH)
         self.engine.begin_forward()
+        self.served.begin_step()
         self._is_in_batch = True
 
     def _are_gradients_cleared(self) -> bool:
@@ -97,14 +108,14 @@ class WatchAdapter:
         if len(self._window) >= MAX_WINDOW:
             self.reporter.no_optimizer_step(MAX_WINDOW)
             return True
-        if self._versions == list(map(_first_gradient, self.host.fed)):
+        if [marks[:1] for marks in self._marks] == list(map(_first_mark, self.host.fed)):
             return False
         return not any(p.grad is not None and p.grad.any() for o in self.host.fed for p in parameters_of(o))
 
     def _leave_window(self, may_judge: bool) -> None:
         """End a window that the loop has skipped by itself. A bad one is still reported, and its buffers restored."""
         if may_judge and self.engine.must_drop and not self.gate.judge(self.host.fed[0]).is_allowed:
-            return self._end_step()
+            return self.end_step()
         self.engine.forget_window()
         self._window, self._reading, self.host.fed = [], None, []
 
@@ -115,23 +126,42 @@ class WatchAdapter:
         if self._window and not self.gate.is_in_closure and self._are_gradients_cleared():
             self._leave_window(may_judge=False)
         is_plain = len(self.host.optimizers) == 1 and self.calls
-        return [] if is_plain else list(map(_all_gradients, self.host.optimizers))
+        return [] if is_plain else gradient_marks(self.host.optimizers)
 
     def after_backward(self, loss: Tensor | None, before: list[Any]) -> None:
         host, used = self.host, [call for call in self.calls if call.gradients]
+        marks = gradient_marks(host.optimizers)
         if before:
-            fed = [o for o, old in zip(host.optimizers, before, strict=True) if _all_gradients(o) != old]
+            fed = [optimizer for optimizer, new, old in zip(host.optimizers, marks, before, strict=True) if new != old]
         else:  # an output that is no tensor, or that has none within reach, leaves no sign of the backward pass
-            is_new = list(map(_first_gradient, host.optimizers)) != (self._versions if self._window else [None])
-            fed = list(host.optimizers) if used or is_new else []
+            fed = list(host.optimizers) if used or marks != (self._marks if self._window else [[]]) else []
         if fed and not host.may_reduce_by_hand:
-            self._record_batch(RecordedCalls(used, self._call_count <= MAX_CALLS), loss, fed)
+            self._record_batch(RecordedCalls(used, self._call_count <= MAX_CALLS, loss), loss, fed)
+            if self._reading is not None and not self._reading.is_bad:
+                self._marks = [
+                    own for optimizer, own in zip(host.optimizers, marks, strict=True) if optimizer in host.fed
+                ]
 
-    def _record_batch(self, step: RecordedCalls, loss: Tensor | None, fed: list[Optimizer]) -> None:
+    def explain(self, error: Exception, refused: Tensor) -> None:
+        """Report the batch in which the loop raised an error beside a NaN, and undo what it did to the model."""
+        step = RecordedCalls(self.calls, self._call_count <= MAX_CALLS)
+        step.has_raised = True
+        self._record_batch(step, torch.tensor(math.nan, device="cpu"), list(self.host.optimizers), refused)
+        try:
+            self.engine.report_error(error, self.host.fed[0])
+        finally:
+            self._window, self._reading, self.host.fed = [], None, []
+
+    def _record_batch(
+        self, step: RecordedCalls, loss: Tensor | None, fed: list[Optimizer], refused: Tensor | None = None
+    ) -> None:
         host = self.host
-        if not self._is_in_batch:
+        # Calls inside a compiled function go unseen. What they have spoiled needs the savepoint from before them.
+        if not self._is_in_batch and not (self._is_saved_early and self.session.run.recorder.buffers.spoiled()):
             self._begin_batch(is_together=host.ranks.size == 1 or host.model.is_sharded)
+        self._is_saved_early = self._is_clipped = False
         host.fed = [optimizer for optimizer in host.optimizers if optimizer in (*host.fed, *fed)]
+        host.note_shared_pass()
         first = (
             step.calls[0].micro if step.calls else MicroBatch(host.position, self._random_state(), BatchCopy((), {}))
         )
@@ -140,16 +170,20 @@ class WatchAdapter:
         host.step, self._partners, self.gate.step_was_skipped = step, [], False
         host.batches += 1
         self._window.append(step)
-        self.calls, self._call_count, self._is_in_batch = [], 0, False
         if reading.is_bad:
             self._sparse = {p for p in reading.parameters if p.grad is not None and p.grad.is_sparse}
-            self._keep_evidence(micro, step, loss, reading)
+            self._keep_evidence(micro, step, loss if refused is None else refused, reading)
+            self._marks = gradient_marks(host.fed)
         else:
             step.forget_gradients()
-        self._versions = list(map(_first_gradient, host.fed))
+            self.served.last_good = self.served.current
+        for call in self.calls:
+            call.release()
+        self._earlier_calls, self.calls, self._call_count, self._is_in_batch = self.calls, [], 0, False
 
     def _keep_evidence(self, micro: MicroBatch, step: RecordedCalls, loss: Tensor | None, reading: Reading) -> None:
-        """Note what is about to be lost of a bad batch, and keep its gradients from the loop's own code."""
+        """Note what is about to be lost of a bad batch. If the step is sure to be dropped, hide its gradients."""
+        micro.has_raised = step.has_raised
         step.scale, step.has_bad_loss = reading.scale, loss is not None and not math.isfinite(reading.losses[-1])
         bad = [reading.parameters[index].grad for index in reading.bad_gradients]
         if not any(
@@ -158,8 +192,26 @@ class WatchAdapter:
             with self.reporter.shielded("trace a live step"):
                 micro.live_trace = self.trace.explain(loss, [g for g in bad if g is not None], len(reading.parameters))
         with self.reporter.shielded("find the samples of a batch"):
-            micro.draw = self.served.draw_of(micro.batch)
-        self.engine.hide_bad_gradients(reading)
+            self.served.match(micro)
+            micro.carried = step.calls[0].inputs_made_by(self._earlier_calls) if step.calls else frozenset()
+        nodes = () if loss is None else islice(nodes_behind(loss), MAX_NODES)
+        self.runs_compiled_code |= any(map(is_from_compiled_code, nodes))
+        if not reading.has_only_bad_gradients:
+            self.engine.hide_bad_gradients(reading)
+
+    def before_clipping(self) -> None:
+        """Keep torch's clipping from raising on bad gradients, and from passing for the loop's own cure of them."""
+        reading, was_clipped, self._is_clipped = self._reading, self._is_clipped, True
+        if reading is not None and reading.has_bad_gradients and not was_clipped:
+            with self.trace.paused():
+                self._look_again(self.host.fed[0])
+                if self._reading is not None and not self._reading.is_cleaned:
+                    self.engine.hide_bad_gradients(self._reading)
+
+    def _look_again(self, optimizer: Optimizer) -> None:
+        """Measure the gradients once more, since the loop may have spoiled or cleaned them."""
+        if self.host.scaler is None and self._reading is not None and not self.engine.has_hidden_gradients:
+            self._reading = self.engine.measure_again(optimizer, is_news=not self._has_let_cleaned_through)
 
     # The optimizer's step
 
@@ -168,13 +220,10 @@ class WatchAdapter:
         if closure is not None:
             self._leave_window(may_judge=False)
             self.engine.barrier(Barrier.BATCH)
-        self.followers.after_step(optimizer)
-        if closure is None and optimizer in self._partners:
-            self._partners.remove(optimizer)
+            self.followers.after_step(optimizer)
+            self._partners = []
+        elif not self._needs_verdict(optimizer):
             return None if self.gate.step_was_skipped else self.gate.step(optimizer, do_step)
-        if closure is None and optimizer not in self.host.fed:  # its gradients were set by hand, or are not there
-            self._record_batch(RecordedCalls([], False), None, [optimizer])
-        self._partners = [other for other in self.host.fed if other is not optimizer]
 
         def judged_step(watched: Any) -> Any:
             if watched is None:
@@ -185,33 +234,69 @@ class WatchAdapter:
             assert closure is not None
             batches, loss = self.host.batches, closure()
             if self.host.batches > batches:  # only now, since the loop may need all that its closure stores
+                self._review_gradients(self.host.fed[0])
                 self.gate.veto_if_bad(self.host.fed[0])
             return loss
 
         try:
             result = self.gate.step(optimizer, judged_step, closure and judged_closure)
         finally:
-            self._end_step()
+            self.end_step()
         return torch.tensor(math.nan) if closure is not None and self.gate.step_was_skipped else result
 
-    def _end_step(self) -> None:
+    def begin_step(self, optimizer: Optimizer) -> bool:
+        """Say whether an update may be made, for one that has to run outside the guard's code. ``end_step`` follows."""
+        return (
+            self.gate.judge(optimizer).is_allowed if self._needs_verdict(optimizer) else not self.gate.step_was_skipped
+        )
+
+    def _needs_verdict(self, optimizer: Optimizer) -> bool:
+        """Get ready for a step without a closure. One that shares its gradients with the last has its verdict."""
+        self.followers.after_step(optimizer)
+        if optimizer in self._partners:
+            self._partners.remove(optimizer)
+            return False
+        if optimizer not in self.host.fed:  # its gradients were set by hand, or are not there
+            self._record_batch(RecordedCalls([], False), None, [optimizer])
+        else:
+            self._review_gradients(optimizer)
+        self._partners = [other for other in self.host.fed if other is not optimizer]
+        return True
+
+    def _review_gradients(self, optimizer: Optimizer) -> None:
+        is_bad = self._reading is not None and self._reading.has_bad_gradients  # a write to `.data` leaves no mark
+        if not self._is_clipped and (is_bad or gradient_marks(self.host.fed) != self._marks):
+            self._look_again(optimizer)
+
+    def end_step(self) -> None:
+        has_seen_calls = any(step.calls for step in self._window)
         reading, self._window, self._reading, self._is_in_batch = self._reading, [], None, False
         self.calls, self._call_count = [], 0
         try:
             self.gate.finish()
         finally:
             self.host.fed = []
+            self._has_let_cleaned_through |= (
+                reading is not None and reading.is_cleaned and not self.gate.step_was_skipped
+            )
             for parameter in reading.parameters if reading and self.gate.step_was_skipped else ():
                 if parameter.grad is None:  # the loop may go on to read it
                     layout = torch.sparse_coo if parameter in self._sparse else None
                     parameter.grad = torch.zeros_like(parameter, layout=layout)
         self.engine.end_batch()
+        if reading is not None and not has_seen_calls and self.host.ranks.size == 1 and self.host.model.buffer_slots():
+            self.engine.begin_forward()
+            self._is_saved_early = True
 
 
-def _first_gradient(optimizer: Optimizer) -> tuple[int, int] | None:
+def gradient_marks(optimizers: Sequence[Optimizer]) -> list[Marks]:
+    """Return for each optimizer what changes whenever one of its gradients is replaced or written to."""
+    return [
+        [(id(gradient), version_of(gradient)) for p in parameters_of(optimizer) if (gradient := p.grad) is not None]
+        for optimizer in optimizers
+    ]
+
+
+def _first_mark(optimizer: Optimizer) -> Marks:
     gradients = (parameter.grad for group in optimizer.param_groups for parameter in group["params"])
-    return next(((id(gradient), version_of(gradient)) for gradient in gradients if gradient is not None), None)
-
-
-def _all_gradients(optimizer: Optimizer) -> list[tuple[int, int]]:
-    return [(id(p.grad), version_of(p.grad)) for p in parameters_of(optimizer) if p.grad is not None]
+    return next(([(id(gradient), version_of(gradient))] for gradient in gradients if gradient is not None), [])

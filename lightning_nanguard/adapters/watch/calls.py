@@ -1,8 +1,7 @@
-"""The model's recorded calls, which are the part of a step that can be replayed, and the batches behind them."""
+"""The model's recorded calls, which are the part of a step that can be replayed."""
 
-from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -11,19 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nanguard._compat.lightning import inside_fabric_backward
-from lightning_nanguard._compat.loaders import batches_delivered, loader_of, recorded_indices
 from lightning_nanguard._compat.torch import without_dispatch_modes
 from lightning_nanguard.base import batches
 from lightning_nanguard.base.batch_copies import copy_for_replay
-from lightning_nanguard.base.draws import Draw
+from lightning_nanguard.base.graphs import is_function_of
 from lightning_nanguard.base.host import loss_from_model
 from lightning_nanguard.base.precision import Precision
-from lightning_nanguard.base.step import Backward, BadOutput, Extent, unknown_loss
+from lightning_nanguard.base.step import Backward, BadOutput, Extent, Step, unknown_loss
 from lightning_nanguard.base.tensors import nonfinite_kind
 from lightning_nanguard.checks.window import MicroBatch
+from lightning_nanguard.rerun.mode import storage_of
 
 MAX_OUTPUTS = 16
-_LOSS_PATHS = ("batch", 'batch["loss"]')
 
 
 def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -36,24 +34,42 @@ def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 class Call:
     """One call of a module from outside the model: its inputs, and the gradients that its outputs got."""
 
-    def __init__(self, module: nn.Module, positional: int, has_keywords: bool, micro: MicroBatch) -> None:
-        self.module, self.positional, self.has_keywords, self.micro = module, positional, has_keywords, micro
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], micro: MicroBatch) -> None:
+        self.module, self.positional, self.has_keywords, self.micro = module, len(args), bool(kwargs), micro
         self.precision = Precision.current(micro.rng.device)
         self.was_training = module.training
+        self.inputs = batch_of(args, kwargs)
+        """The very objects, until the backward pass."""
         self.gradients: dict[str, Tensor] = {}
         """By the output's path."""
+        self.scalars: dict[str, Tensor] = {}
+        """The outputs that could be the loss."""
+        self.memory: list[weakref.ref[torch.UntypedStorage]] = []
+        """Of the outputs, by which one that the loop passes in again is recognised."""
 
     def follow(self, output: Any) -> None:
         """Keep the gradients that the backward pass will bring to an output."""
         for path, tensor in _outputs_in(output).items():
             tensor.register_hook(partial(_keep, self.gradients, path))
+            if tensor.numel() == 1:
+                self.scalars[path] = tensor
+            if tensor is not output and (storage := storage_of(tensor)) is not None:
+                self.memory.append(weakref.ref(storage))
 
-    @property
-    def loss_path(self) -> str | None:
-        """The output that is the loss, if the model computes that itself."""
-        return next(
-            (path for path in _LOSS_PATHS if path in self.gradients and self.gradients[path].numel() == 1), None
-        )
+    def path_of(self, loss: Tensor | None) -> str | None:
+        """Return the output that is the loss, if the model computes that itself."""
+        used = [path for path in self.scalars if path in self.gradients]
+        found = (path for path in used if loss is not None and is_function_of(loss, self.scalars[path]))
+        return next(found, 'batch["loss"]' if 'batch["loss"]' in used else None)
+
+    def inputs_made_by(self, earlier: Sequence["Call"]) -> frozenset[str]:
+        """Return the paths of the inputs that are outputs of earlier calls, such as a recurrent state."""
+        made = {id(storage) for call in earlier for reference in call.memory if (storage := reference()) is not None}
+        return frozenset(path for path, t in batches.tensors_in(self.inputs).items() if id(storage_of(t)) in made)
+
+    def release(self) -> None:
+        """Let go of the loop's own tensors."""
+        self.inputs, self.scalars = None, {}
 
     def run(self, batch: Any) -> dict[str, Tensor]:
         args, kwargs = ((batch,) if self.positional == 1 else batch), {}
@@ -79,13 +95,18 @@ def _keep(gradients: dict[str, Tensor], path: str, gradient: Tensor | None) -> N
 class RecordedCalls:
     """The calls that one backward pass went through. The first one's inputs are the batch."""
 
-    def __init__(self, calls: list[Call], is_all: bool) -> None:
+    def __init__(self, calls: list[Call], is_all: bool, loss: Tensor | None = None) -> None:
         self.calls = calls
-        self.loss_path = calls[0].loss_path if is_all and len(calls) == 1 else None
+        self.loss_path = calls[0].path_of(loss) if is_all and len(calls) == 1 else None
         self.extent = Extent.SOME_CALLS
         if is_all and len(calls) == 1:
             self.extent = Extent.ONE_CALL if self.loss_path is None else Extent.CALL_WITH_LOSS
         self.scale, self.has_bad_loss = 1.0, False
+        self.has_raised = False
+        """Whether an error came in the place of the backward pass, so that no output has a gradient."""
+
+    def as_function(self) -> Step:
+        return _AsFunction(self)
 
     def forget_gradients(self) -> None:
         """Free what only the replay of a bad batch needs."""
@@ -94,7 +115,7 @@ class RecordedCalls:
 
     @property
     def function(self) -> Callable[..., Any]:
-        return loss_from_model if self.loss_path == _LOSS_PATHS[1] and not self.calls[0].positional else unknown_loss
+        return loss_from_model if self.loss_path == 'batch["loss"]' and not self.calls[0].positional else unknown_loss
 
     def settings(self) -> dict[str, Any]:
         precision = self.calls[0].precision if self.calls else Precision(None, "float32")
@@ -118,7 +139,7 @@ class RecordedCalls:
                 gradient = call.gradients.get(path)
                 if gradient is not None:  # a search for rows changes their number
                     gradient = gradient / self.scale if gradient.shape == output.shape else torch.ones_like(output)
-                is_used = None if gradient is None else gradient != 0
+                is_used = output.isnan() if self.has_raised else None if gradient is None else gradient != 0
                 gradients.append(None if gradient is None or self.has_bad_loss else gradient.nan_to_num(0, 0, 0))
             if is_used is not None and self.has_bad_loss and _holds_nonfinite(used := output.where(is_used, 0)):
                 backward(BadOutput("the model's output", used))
@@ -155,52 +176,19 @@ class _WithGradients(torch.autograd.Function):
         return (None, *context.gradients)
 
 
-RECENT = 3
-"""A loop may load ahead, as Accelerate does."""
+class _AsFunction:
+    """One call with a made-up loss of its outputs, by which an edit of the model can be tested without the real one."""
+
+    def __init__(self, calls: RecordedCalls) -> None:
+        self.call, self.function, self.settings = calls.calls[0], calls.function, calls.settings
+
+    def __call__(self, batch: Any, batch_idx: int, backward: Backward, is_last: bool) -> None:
+        with inside_fabric_backward():
+            used = [output for path, output in self.call.run(batch).items() if path in self.call.gradients]
+            backward(sum(map(_distance_to_pattern, used)))
 
 
-class ServedBatches:
-    """The latest batches of any DataLoader."""
-
-    def __init__(self) -> None:
-        self._recent: deque[tuple[Draw, Any]] = deque(maxlen=RECENT)
-
-    def add(self, iterator: object, batch: Any) -> None:
-        loader = loader_of(iterator)
-        if delivered := batches_delivered(iterator, loader):
-            indices = recorded_indices(iterator, delivered - 1)
-            self._recent.append((Draw(loader, delivered - 1, indices, lambda batch: batch, False), batch))
-
-    def clear(self) -> None:
-        self._recent.clear()
-
-    def draw_of(self, inputs: Any) -> Draw | None:
-        """Return the draw of the one batch that holds all these inputs, but for device, dtype and shape of a row."""
-        wanted = {path: tensor for path, tensor in batches.tensors_in(inputs).items() if tensor.dim()}
-        found = []
-        for draw, batch in self._recent:
-            served = batches.tensors_in(batch)
-            sources = {path: next((p for p in served if _holds(served[p], t)), None) for path, t in wanted.items()}
-            if sources and None not in sources.values():
-                found.append(replace(draw, transfer=partial(_as_inputs, inputs, sources, served)))
-        return found[0] if len(found) == 1 else None
-
-
-def _holds(served: Tensor, given: Tensor) -> bool:
-    if served.shape[:1] != given.shape[:1] or served.numel() != given.numel():
-        return False
-    served = served.to(given.device, given.dtype).reshape(given.shape)
-    return bool((served.eq(given) | (served.isnan() & given.isnan())).all())
-
-
-def _as_inputs(inputs: Any, sources: dict[str, Any], first: dict[str, Tensor], batch: Any) -> Any:
-    """Do to another batch of the loader what the loop did to the ``first``, on its way to the model."""
-    served = batches.tensors_in(batch)
-
-    def convert(path: str, leaf: Any) -> Any:
-        if path not in sources:
-            return leaf
-        tensor = served[sources[path]].to(leaf.device, leaf.dtype)
-        return tensor if first[sources[path]].shape == leaf.shape else tensor.reshape(len(tensor), *leaf.shape[1:])
-
-    return batches.map_leaves(inputs, convert)
+def _distance_to_pattern(output: Tensor) -> Tensor:
+    """Return a loss that tells the elements apart, so that it notices a change even of normalised outputs."""
+    pattern = torch.arange(output.numel(), device=output.device).cos().reshape(output.shape)
+    return (output - pattern).abs().square().mean()

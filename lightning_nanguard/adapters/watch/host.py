@@ -12,7 +12,10 @@ from lightning_nanguard.adapters.loop.host import LoopHost
 from lightning_nanguard.adapters.watch.discovery import LiveObjects, schedules
 from lightning_nanguard.base.host import Schedule
 from lightning_nanguard.base.model import ModelLike, parameters_of
+from lightning_nanguard.base.saved import Saved, restore_all
 from lightning_nanguard.engine.gate import Gate
+from lightning_nanguard.state.copies import SavedOptimizers, SavedTensors, Vault
+from lightning_nanguard.state.schedulers import SchedulerStates
 
 
 class WatchHost(LoopHost):
@@ -27,6 +30,8 @@ class WatchHost(LoopHost):
         self._optimizers, self._averages = optimizers, objects.averages_of(self.model)
         self.fed: list[Optimizer] = []
         """Those that the open window's backward passes have given gradients."""
+        self._company = {optimizer: {optimizer} for optimizer in optimizers}
+        """For each optimizer, all that backward passes have linked it to."""
         self.scheduler_steps: Counter[int] = Counter()
         """By the scheduler's ``id``, the optimizer steps after which the loop has called it."""
         self.steps_seen: Counter[int] = Counter()
@@ -45,6 +50,18 @@ class WatchHost(LoopHost):
     def count_step(self, is_allowed: bool, has_loss: bool) -> None:
         super().count_step(is_allowed, has_loss=True)  # a loop may set its gradients by hand
 
+    def note_shared_pass(self) -> None:
+        """Link the optimizers that the open window has fed."""
+        if len(self.fed) > 1 and not self._company[self.fed[0]].issuperset(self.fed):
+            linked = set().union(*(self._company[optimizer] for optimizer in self.fed))
+            self._company |= dict.fromkeys(linked, linked)
+
+    def save_bystanders(self, optimizer: Optimizer | None, poisoned: Sequence[str]) -> Saved | None:
+        owners = [o for o in self.optimizers if not set(poisoned).isdisjoint(map(self.model.name_of, parameters_of(o)))]
+        guilty = {other for own in (*owners, optimizer) if own is not None for other in self._company[own]}
+        others = [other for other in self.optimizers if other not in guilty]
+        return _SavedModels(self, others, guilty) if guilty and others else None
+
     def follows_steps(self, scheduler: Any) -> bool:
         """Say whether a scheduler moves with the optimizer's steps, and not with the epochs. Only its pace tells."""
         seen = self.steps_seen[id(scheduler)]
@@ -62,6 +79,26 @@ class WatchHost(LoopHost):
         if len(self.fed) < 2:
             return parameters_of(optimizer)
         return list({id(p): p for optimizer in self.fed for p in parameters_of(optimizer)}.values())
+
+
+class _SavedModels(Saved):
+    """Some optimizers with their schedulers, and the weights and buffers that belong to them alone."""
+
+    def __init__(self, host: WatchHost, optimizers: list[Optimizer], others: set[Optimizer]) -> None:
+        weights = {p for o in optimizers for p in parameters_of(o)} - {p for o in others for p in parameters_of(o)}
+        modules = [
+            m for m in host.model.modules if (own := {p for p in m.parameters() if p.requires_grad}) and own <= weights
+        ]
+        buffers = {buffer for module in modules for buffer in module.buffers()}
+        vault, schedulers = Vault(on_cpu=True), [s for s in host.schedulers if schedules(s, optimizers)]
+        self._parts: list[Saved] = [
+            SavedTensors([*weights, *buffers], vault),
+            SavedOptimizers(optimizers, vault),
+            SchedulerStates(schedulers),
+        ]
+
+    def restore(self) -> None:
+        restore_all(self._parts)
 
 
 class Followers:

@@ -1,6 +1,8 @@
-"""Listening to a loop: when to begin guarding it, which calls are its own, and when to trace."""
+"""Listening to a loop: when to begin guarding it, and which calls are its own."""
 
 import os
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -12,31 +14,36 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_nanguard._compat.loaders import record_indices, remember_loader, stop_recording
+from lightning_nanguard._compat.patching import wrapped_method
 from lightning_nanguard._compat.torch import is_compiled, is_in_function_transform, is_joining
 from lightning_nanguard.adapters.loop.adapter import split_closure
-from lightning_nanguard.adapters.watch.adapter import WatchAdapter
-from lightning_nanguard.adapters.watch.calls import ServedBatches
+from lightning_nanguard.adapters.watch.adapter import WatchAdapter, gradient_marks
 from lightning_nanguard.adapters.watch.discovery import LiveObjects
+from lightning_nanguard.adapters.watch.errors import nan_beside
 from lightning_nanguard.adapters.watch.host import WatchHost
-from lightning_nanguard.adapters.watch.patches import listening, listening_to_step
-from lightning_nanguard.base.devices import is_capturing
+from lightning_nanguard.adapters.watch.patches import listeners, outside_graphs
+from lightning_nanguard.adapters.watch.served import ServedBatches
+from lightning_nanguard.adapters.watch.tracing import STEPS_PER_TRACE, PlannedTrace
+from lightning_nanguard.base.devices import is_alive, is_capturing
 from lightning_nanguard.base.model import ModelLike, parameters_of, with_inner_optimizers
 from lightning_nanguard.engine.engine import Barrier
 from lightning_nanguard.engine.session import Session, standing_in
 from lightning_nanguard.engine.variants import WatchEngine
-from lightning_nanguard.incident import Incident
+from lightning_nanguard.incident import Incident, NonFiniteError
 from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.options import Options
 from lightning_nanguard.reporting import console
 from lightning_nanguard.reporting.loggers import SummaryWriterSink
-from lightning_nanguard.rerun.live import LiveTrace
 from lightning_nanguard.rerun.sandbox import is_replaying
 
-STEPS_PER_TRACE = 100
-"""After a fault that no replay explains, the live steps that are traced in the hope that it comes again."""
-MAX_TRACES = 3
+MAX_ERRORS = 3
+"""Errors whose cause is looked for. A loop may catch them and go on."""
 Original = Callable[..., Any]
+
+
+class _ThreadState(threading.local):
+    is_busy = False
+    """Whether the calls on this thread are the guard's own, or a part of one that it has seen."""
 
 
 class Listener:
@@ -54,28 +61,37 @@ class Listener:
     ) -> None:
         self.model, self.optimizers, self.ledger, self.on_incident = model, optimizers, ledger, on_incident
         self.options = replace(options, action="raise") if options.action == "stop" else options
-        self.traces_always, self.writer = traces_always, writer
+        self.writer = writer
         self.adapter: WatchAdapter | None = None
-        self.is_busy = self.is_closed = False
-        self._thread: int | None = None
-        """The one that made the last backward pass. Others may use the model meanwhile, as an RL actor does."""
-        self._served, self._trace = ServedBatches(), LiveTrace(self._trace_failed)
-        self._steps_to_trace = self._traces = 0
+        self.thread, self.is_closed = _ThreadState(), False
+        self._trainer: int | None = None
+        """The thread that trains. Others may use the model meanwhile, as an RL actor does, or train their own."""
+        self._served, self._trace = ServedBatches(), PlannedTrace(traces_always, self._trace_failed)
+        self._scaler: Any = None
+        self._errors: list[int] = []
         self._counts: dict[str, Any] = {"global_step": 0, "batches": 0}
-        self._patches = ExitStack()
-        self._patches.enter_context(standing_in(optimizers, partial(self.close, has_returned=True)))
-        self._patches.enter_context(listening(self))
+        self._process, self._patches = os.getpid(), ExitStack()
+        self._begin_compiled_step = torch.compiler.disable(self._begin_step)
+        self._end_compiled_step = torch.compiler.disable(self._end_step)
+        self._step_outside_graphs = outside_graphs(self._on_step)
+        self._patches.enter_context(standing_in(self))
+        self._patches.enter_context(listeners.including(weakref.ref(self)))
         for optimizer in optimizers:
-            self._patches.enter_context(listening_to_step(self, optimizer, partial(self.on_step, optimizer)))
+            self._patches.enter_context(wrapped_method(optimizer, "step", partial(self.on_step, optimizer)))
         if traces_always:
             self._trace.start()
+
+    def __del__(self) -> None:
+        """End the watch of a loop whose optimizers the script has let go of."""
+        if self._process == os.getpid():
+            self.close(has_returned=True)
 
     def close(self, has_returned: bool, verifies: bool = False) -> None:
         """Undo the patches and print the summary."""
         self._patches.close()
         self._trace.stop()
         self._served.clear()
-        adapter, self.adapter, self.is_busy, self.is_closed = self.adapter, None, True, True
+        adapter, self.adapter, self.is_closed = self.adapter, None, True
         if adapter is not None:
             self._counts = adapter.host.counts()
             try:
@@ -97,8 +113,14 @@ class Listener:
         with self._busy(), self._trace.paused():
             return None if self.adapter is None else self.adapter.engine.barrier(Barrier.CHECKPOINT)
 
-    def stands_aside(self) -> bool:
-        """Say whether calls are being traced, transformed or captured in a graph, and must only be passed on."""
+    def is_listening(self) -> bool:
+        """Say whether a call is the loop's own. That is the one rule, and any other call is only passed on."""
+        if self.thread.is_busy or self.is_closed or self._trainer not in (None, get_ident()) or is_replaying():
+            return False
+        return not self._stands_aside()
+
+    def _stands_aside(self) -> bool:
+        """Say whether calls are being traced, transformed or captured in a graph."""
         if torch.jit.is_tracing() or is_in_function_transform():
             self._trace.pause()
             return True
@@ -112,12 +134,11 @@ class Listener:
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
-        """Let the calls inside a block through, since they are the guard's own or a part of one that it has seen."""
-        self.is_busy = True
+        self.thread.is_busy = True
         try:
             yield
         finally:
-            self.is_busy = self.is_closed
+            self.thread.is_busy = False
 
     def _attach(self) -> WatchAdapter | None:
         """Find the loop's other parts, and start the engine. A loop that can't be guarded is left alone."""
@@ -133,6 +154,7 @@ class Listener:
         writer = self.writer or objects.writer()
         folder = os.path.join(getattr(writer, "log_dir", ""), "nanguard")
         host.resume(self._counts, self.ledger.steps)
+        host.scaler = self._scaler
         sinks = [] if writer is None else [SummaryWriterSink(writer)]
         session = Session(self.options, self.ledger, host, folder, sinks, self._on_incident, WatchEngine)
         if host.may_reduce_by_hand:
@@ -149,11 +171,16 @@ class Listener:
 
     def on_call(self, original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         adapter = self.adapter
-        if self._thread not in (None, get_ident()):
-            return original(module, *args, **kwargs)
-        if is_replaying() or not (id(module) in adapter.host.model.module_names if adapter else self._trains(module)):
-            return original(module, *args, **kwargs)
-        self.is_busy = True  # without `_busy`, which would cost as much as the rest of this
+        is_own = id(module) in adapter.host.model.module_names if adapter else self._trains(module)
+        try:
+            return self._own_call(original, module, args, kwargs) if is_own else original(module, *args, **kwargs)
+        except Exception as error:
+            self.explain(error)
+            raise
+
+    def _own_call(self, original: Original, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        adapter, thread = self.adapter, self.thread
+        thread.is_busy = True  # without `_busy`, which would cost as much as the rest of this
         try:
             if not torch.is_grad_enabled():
                 if module.training and adapter is not None:
@@ -163,6 +190,7 @@ class Listener:
                     self._trace.pause()  # for the length of an evaluation
                 return original(module, *args, **kwargs)
             self._trace.pause()
+            self._trainer = get_ident()
             adapter = adapter or self._attach()
             if adapter is not None and adapter.host.wrapper is not None and is_joining(adapter.host.wrapper):
                 self._give_up("Under DDP's `join` the ranks can't judge each step together.")
@@ -173,7 +201,19 @@ class Listener:
                 call.follow(output)
             return output
         finally:
-            self.is_busy = self.is_closed
+            thread.is_busy = False
+
+    def explain(self, error: BaseException) -> None:
+        """Report the NaN behind an error that is passing through the loop, if there is one."""
+        adapter = self.adapter
+        is_new = (
+            id(error) not in self._errors and len(self._errors) < MAX_ERRORS and not isinstance(error, NonFiniteError)
+        )
+        if adapter is not None and is_new and isinstance(error, Exception) and adapter.host.can_survive_errors:
+            with self._busy(), self._trace.paused(), adapter.reporter.shielded("look for the cause of this error"):
+                if all(map(is_alive, adapter.host.model.devices)) and (refused := nan_beside(error)) is not None:
+                    self._errors.append(id(error))
+                    adapter.explain(error, refused)
 
     def _trains(self, module: nn.Module) -> bool:
         if not torch.is_grad_enabled():
@@ -182,22 +222,57 @@ class Listener:
         return any(id(parameter) in own for parameter in module.parameters())
 
     def on_backward(self, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if is_replaying():
-            return original(tensors, *args, **kwargs)
-        self._thread = get_ident()
+        loss = tensors if isinstance(tensors, Tensor) and tensors.numel() == 1 else None
         with self._busy():
             with self._trace.paused():
-                adapter = self.adapter or self._attach()
-                before = [] if adapter is None else adapter.before_backward()
+                adapter = self.adapter
+                before = gradient_marks(self.optimizers) if adapter is None else adapter.before_backward()
             self._trace.backward(partial(original, tensors, *args, **kwargs))
-            if adapter is not None:
-                with self._trace.paused():
-                    adapter.after_backward(
-                        tensors if isinstance(tensors, Tensor) and tensors.numel() == 1 else None, before
-                    )
+            with self._trace.paused():
+                if adapter is None and gradient_marks(self.optimizers) != before:
+                    by_optimizer = dict(zip(self.optimizers, before, strict=True))
+                    adapter = self._attach()
+                    before = [by_optimizer[optimizer] for optimizer in self.optimizers]
+                if adapter is not None:
+                    adapter.after_backward(loss, before)
 
     def on_step(self, optimizer: Optimizer, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() or args or kwargs:
+            return self._step_outside_graphs(optimizer, original, *args, **kwargs)
+        # The update stays compiled, between two calls that are not.
+        is_ours, is_allowed = self._begin_compiled_step(optimizer)
+        result = original() if is_allowed else None
+        if is_ours:
+            self._end_compiled_step()
+        return result
+
+    def _on_step(self, optimizer: Optimizer, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if not self._takes_step():
+            return original(*args, **kwargs)
         return self._step(optimizer, *split_closure(original, args, kwargs))
+
+    def _takes_step(self) -> bool:
+        if not self.thread.is_busy:
+            self._trainer = get_ident()
+        return self.is_listening()
+
+    def _begin_step(self, optimizer: Optimizer) -> tuple[bool, bool]:
+        """Return whether a compiled step is the loop's own, and whether it may be made."""
+        if not self._takes_step():
+            return False, True
+        self._trace.pause()
+        with self._busy():
+            adapter = self.adapter or self._attach()
+            if adapter is None or optimizer not in self.optimizers:
+                return False, True
+            adapter.runs_compiled_code = True
+            return True, adapter.begin_step(optimizer)
+
+    def _end_step(self) -> None:
+        if self.adapter is not None:
+            with self._busy():
+                self.adapter.end_step()
+            self._trace.after_step()
 
     def on_scaler_step(self, original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(original, scaler, optimizer, *args, **kwargs)
@@ -205,8 +280,6 @@ class Listener:
         return run() if own is None else self._step(own, None, lambda _: run())
 
     def _step(self, optimizer: Optimizer, closure: Any, do_step: Callable[[Any], Any]) -> Any:
-        if is_replaying():
-            return do_step(closure)
         self._trace.pause()
         with self._busy():
             adapter = self.adapter or self._attach()
@@ -214,29 +287,29 @@ class Listener:
                 result = do_step(closure)
             else:
                 result = adapter.step(optimizer, do_step, closure and partial(self._listen_to, closure))
-        self._steps_to_trace -= 1
-        if (self.traces_always or self._steps_to_trace >= 0) and not self.is_closed:
-            self._trace.start()
-        else:
-            self._trace.stop()
+        if not self.is_closed:
+            self._trace.after_step()
         return result
 
     def _listen_to(self, closure: Callable[[], Any]) -> Any:
-        self.is_busy = False
+        self.thread.is_busy = False
         self._trace.resume()
         try:
             return closure()
         finally:
-            self.is_busy = True
+            self.thread.is_busy = True
             self._trace.pause()
 
+    def on_clipping(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if self.adapter is not None:
+            self.adapter.before_clipping()
+        return original(*args, **kwargs)
+
     def on_scale(self, original: Original, scaler: Any, outputs: Any) -> Any:
-        adapter = self.adapter
-        if adapter is None and scaler.is_enabled() and not is_replaying():
-            with self._busy(), self._trace.paused():
-                adapter = self._attach()
-        if adapter is not None and scaler.is_enabled():
-            adapter.host.scaler = scaler
+        if scaler.is_enabled():
+            self._scaler = scaler
+            if self.adapter is not None:
+                self.adapter.host.scaler = scaler
         return original(scaler, outputs)
 
     def on_scaler_update(self, original: Original, scaler: Any, new_scale: Any = None) -> None:
@@ -255,15 +328,8 @@ class Listener:
         return None if self.adapter is not None and self.adapter.followers.holds_average_of(model) else run()
 
     def on_iteration(self, original: Original, loader: Any) -> Any:
-        is_recording = record_indices(loader)
-        try:
-            with self._trace.paused():  # a forked worker would inherit the trace
-                iterator = original(loader)
-        finally:
-            if is_recording:
-                stop_recording(loader)
-        remember_loader(iterator, loader)
-        return iterator
+        with self._trace.paused():  # a forked worker would inherit the trace
+            return original(loader)
 
     def on_batch(self, original: Original, iterator: Any) -> Any:
         batch = original(iterator)
@@ -271,26 +337,15 @@ class Listener:
             self._served.add(iterator, batch)
         return batch
 
-    # Tracing after a fault that no replay explains
-
     def _on_incident(self, incident: Incident) -> None:
-        if self.adapter is not None:
-            self._plan_trace(self.adapter, incident)
+        if (adapter := self.adapter) is not None and self.options.diagnose:
+            model = adapter.host.model
+            # A trace runs compiled code uncompiled, which would change the run.
+            is_harmless = not (adapter.runs_compiled_code or is_compiled(model.modules) or model.is_sharded)
+            if self._trace.plan(incident, is_harmless):
+                message = f"traces the next steps until it happens again, {STEPS_PER_TRACE} at most."
+                adapter.reporter.announce("trace", message)
         self.on_incident(incident)
-
-    def _plan_trace(self, adapter: WatchAdapter, incident: Incident) -> None:
-        if incident.culprit is not None:
-            if self._steps_to_trace > 0 and not incident.reproduced:  # the trace has done its job
-                self._steps_to_trace, self._traces = 0, MAX_TRACES
-            return
-        is_wanted = incident.check in ("loss", "gradient") and self.options.diagnose and not self.traces_always
-        # A trace runs compiled code uncompiled, which would change the run.
-        is_harmless = not is_compiled(adapter.host.model.modules) and not adapter.host.model.is_sharded
-        if is_wanted and is_harmless and self._steps_to_trace <= 0 and self._traces < MAX_TRACES:
-            self._traces, self._steps_to_trace = self._traces + 1, STEPS_PER_TRACE
-            adapter.reporter.announce(
-                "trace", f"traces the next steps until it happens again, {STEPS_PER_TRACE} at most."
-            )
 
     def _trace_failed(self, error: Exception) -> None:
         if self.adapter is not None:

@@ -1,70 +1,94 @@
-"""Every patch through which a loop is watched.
+"""The one set of patches through which all loops are watched. It is in place while anything listens.
 
 They are on torch's classes and not on the model, which can then be copied, pickled and scripted as ever.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.compiler import is_compiling
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
 
-from lightning_nanguard._compat.loaders import LoaderIterator
-from lightning_nanguard._compat.patching import wrapped_everywhere, wrapped_method
+from lightning_nanguard._compat.loaders import MAKES_ITERATOR, LoaderIterator, make_known_iterator
+from lightning_nanguard._compat.patching import wrapped_everywhere
+from lightning_nanguard._compat.torch import CLIPPING
 from lightning_nanguard.adapters.watch.discovery import SCHEDULERS
 
-Handler = Callable[..., Any]
-"""Gets the original function, and then the arguments of its call."""
+Original = Callable[..., Any]
 
 
-@contextmanager
-def listening(listener: Any) -> Iterator[None]:
-    """Send the calls that make up a training step to a listener's handlers, unless it ``stands_aside``."""
-    is_compiling = torch.compiler.is_compiling
+class _Listeners:
+    """Holds its listeners weakly, so that each lives only as long as its optimizers or its ``Watch``."""
 
-    def on_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # Inside compiled code a module's call must stay a part of the graph.
-        if is_compiling() or listener.is_busy or listener.stands_aside():
-            return original(*args, **kwargs)
-        return listener.on_call(original, *args, **kwargs)
+    def __init__(self) -> None:
+        self.all: tuple[weakref.ref[Any], ...] = ()
+        self._patches = ExitStack()
 
-    handlers: list[tuple[Any, str, Handler]] = [
-        (torch.autograd, "backward", listener.on_backward),
-        (torch.amp.GradScaler, "scale", listener.on_scale),
-        (AveragedModel, "update_parameters", listener.on_average),
-        (DataLoader, "__iter__", listener.on_iteration),
-        (LoaderIterator, "__next__", listener.on_batch),
-        *((kind, "step", listener.on_scaler_step) for kind in _defining("step", torch.amp.GradScaler)),
-        *((kind, "update", listener.on_scaler_update) for kind in _defining("update", torch.amp.GradScaler)),
-        *((kind, "step", listener.on_scheduler_step) for kind in _defining("step", *SCHEDULERS)),
-    ]
-    with ExitStack() as stack:
-        stack.enter_context(wrapped_everywhere(nn.Module, "__call__", on_call))
+    @contextmanager
+    def including(self, listener: weakref.ref[Any]) -> Iterator[None]:
+        is_first, self.all = not self.all, (*self.all, listener)
+        try:
+            if is_first:
+                self._patch()
+            yield
+        finally:
+            self.all = tuple(other for other in self.all if other is not listener)
+            if not self.all:
+                self._patches.close()
+
+    def _patch(self) -> None:
+        handlers: list[tuple[Any, str, str]] = [
+            (torch.autograd, "backward", "on_backward"),
+            (torch.amp.GradScaler, "scale", "on_scale"),
+            (*CLIPPING, "on_clipping"),
+            (AveragedModel, "update_parameters", "on_average"),
+            (DataLoader, MAKES_ITERATOR, "on_iteration"),
+            (LoaderIterator, "__next__", "on_batch"),
+            *((kind, "step", "on_scaler_step") for kind in _defining("step", torch.amp.GradScaler)),
+            *((kind, "update", "on_scaler_update") for kind in _defining("update", torch.amp.GradScaler)),
+            *((kind, "step", "on_scheduler_step") for kind in _defining("step", *SCHEDULERS)),
+        ]
+        self._patches.enter_context(knowing_loaders())
+        self._patches.enter_context(wrapped_everywhere(nn.Module, "__call__", self._on_call))
         for owner, name, handler in handlers:
-            stack.enter_context(wrapped_everywhere(owner, name, _unless_busy(listener, handler)))
-        yield
+            self._patches.enter_context(wrapped_everywhere(owner, name, outside_graphs(partial(self._on, handler))))
+
+    def _on(self, handler: str, original: Original, *args: Any, **kwargs: Any) -> Any:
+        for reference in self.all:
+            if (listener := reference()) is not None and listener.is_listening():
+                original = partial(getattr(listener, handler), original)
+        return original(*args, **kwargs)
+
+    def _on_call(self, original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():  # a module's call must stay a part of the graph
+            return original(module, *args, **kwargs)
+        for reference in self.all:
+            if (listener := reference()) is not None and not listener.thread.is_busy and listener.is_listening():
+                original = partial(listener.on_call, original)
+        return original(module, *args, **kwargs)
 
 
-def listening_to_step(listener: Any, optimizer: Optimizer, handler: Handler) -> AbstractContextManager[None]:
-    """Do the same for one optimizer's step."""
-    return wrapped_method(optimizer, "step", _unless_busy(listener, handler))
+listeners = _Listeners()
 
 
-def _unless_busy(listener: Any, handler: Handler) -> Handler:
-    def unless_capturing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) if listener.stands_aside() else handler(original, *args, **kwargs)
+def knowing_loaders() -> Any:
+    """Return a context in which each new iterator of a DataLoader can tell which samples it has served."""
+    return wrapped_everywhere(DataLoader, MAKES_ITERATOR, make_known_iterator)
 
-    outside_graph = torch.compiler.disable(unless_capturing)
 
-    def dispatch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if listener.is_busy:
-            return original(*args, **kwargs)
-        return (outside_graph if torch.compiler.is_compiling() else unless_capturing)(original, *args, **kwargs)
+def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that ``torch.compile`` runs as it is, and that costs nothing more where that isn't at work."""
+    uncompiled = torch.compiler.disable(lambda *args, **kwargs: function(*args, **kwargs))
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return (uncompiled if is_compiling() else function)(*args, **kwargs)
 
     return dispatch
 

@@ -102,13 +102,17 @@ ABSURD = 100
 def find_patch(origin: Origin, replayer: Replayer, good: Request | None) -> Patch | str:
     """Return an edit that cures the bad step and leaves a ``good`` batch as it was, or else say why there is none."""
     flaws, before, has_tried = [], None, False
+    as_function = not replayer.scene.suspect.extent.has_loss
+    whole = Request(with_earlier_batches=not as_function, runs_to_end=True, as_function=as_function)
+    if as_function and (replayer.scene.suspect.has_raised or not replayer.run(whole).failed):
+        return ""
     for source, edit in islice(_candidates(origin, replayer.scene), MAX_EDITS):
         if good is None:
             return "there is no good batch on which to test one"
-        bad, has_tried = _edited(Request(with_earlier_batches=True, runs_to_end=True), source, edit), True
+        bad, has_tried = _edited(whole, source, edit), True
         if not (cured := replayer.run(bad)).passed:
             continue
-        good = replace(good, sketches_gradients=True)
+        good = replace(good, sketches_gradients=True, as_function=as_function)
         before = before or replayer.run(good)
         usual = max(abs(before.loss), 1 / len(replayer.scene.window))
         if abs(cured.loss) > ABSURD * usual:
@@ -116,7 +120,7 @@ def find_patch(origin: Origin, replayer: Replayer, good: Request | None) -> Patc
         elif _hangs_on_constant(cured.loss, usual, replayer, bad, source, edit):
             flaws.append("the loss then hangs on the edit's own constant")
         elif _are_alike(before, replayer.run(_edited(good, source, edit))):
-            return source.patch(source.edited(edit))
+            return replace(source.patch(source.edited(edit)), is_tested_with_loss=not as_function)
         else:
             flaws.append("changes a good batch too")
         if len(flaws) == MAX_GOOD_BATCH_TESTS:

@@ -34,6 +34,10 @@ class RowFinder:
     def __init__(self, scene: Scene, asks_loader: bool = True) -> None:
         self.scene, self.batch, self.draw = scene, scene.suspect.batch, scene.suspect.draw
         self.good_batch = None if scene.good is None else scene.good.batch
+        self._in_loader: RowFinder | None = None
+        """Of the loader's own batch, if a loop has changed that on its way to the model."""
+        if (loaded := scene.suspect.with_samples) is not scene.suspect:
+            self._in_loader = RowFinder(replace(scene, window=[loaded], index=0, good=None), asks_loader)
         self.samples: Samples | None = None
         """Set where the user's own code collates, so that only its results show what a row is."""
         self.layout: Layout | None = None
@@ -150,6 +154,8 @@ class RowFinder:
 
     def _position_of(self, row: int) -> int | None:
         """Return a row's place in the loader's list of indices."""
+        if self._in_loader is not None:
+            return self._in_loader._position_of(row) if self._in_loader.size == self.size else None
         if self._is_in_order:
             return row
         if self.samples is not None and self.layout is not None:
@@ -165,6 +171,8 @@ class RowFinder:
 
     def _named(self, found: Rows, positions: Sequence[Any] | None) -> Rows:
         """Add to each row what leads to its sample: the index, and the ids that the batch carries."""
+        if self._in_loader is not None and self._in_loader.size == self.size:
+            return self._in_loader._named(found, positions)
         samples, draw = [], self.draw
         for number, row in enumerate(found.rows or ()):
             position = None if positions is None else positions[number]

@@ -1,0 +1,39 @@
+"""When a watched loop's live steps are traced."""
+
+from collections.abc import Callable
+
+from lightning_nanguard.incident import Incident
+from lightning_nanguard.rerun.live import LiveTrace
+
+STEPS_PER_TRACE = 100
+"""After a fault that no replay explains, the live steps that are traced in the hope that it comes again."""
+MAX_TRACES = 3
+
+
+class PlannedTrace(LiveTrace):
+    """Traces every step, or else some steps after an incident without a culprit."""
+
+    def __init__(self, traces_always: bool, on_error: Callable[[Exception], None]) -> None:
+        super().__init__(on_error)
+        self.traces_always = traces_always
+        self._steps_left = self._traces = 0
+
+    def after_step(self) -> None:
+        """Begin the next step's trace, if it is to have one."""
+        self._steps_left -= 1
+        if self.traces_always or self._steps_left >= 0:
+            self.start()
+        elif self._mode is not None:
+            self.stop()
+
+    def plan(self, incident: Incident, is_harmless: bool) -> bool:
+        """Decide after an incident whether to trace the next steps. Say whether that is news."""
+        if incident.culprit is not None:
+            if self._steps_left > 0 and not incident.reproduced:  # the trace has done its job
+                self._steps_left, self._traces = 0, MAX_TRACES
+            return False
+        is_wanted = incident.check in ("loss", "gradient") and not self.traces_always
+        if not (is_wanted and is_harmless and self._steps_left <= 0 and self._traces < MAX_TRACES):
+            return False
+        self._traces, self._steps_left = self._traces + 1, STEPS_PER_TRACE
+        return True
