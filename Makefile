@@ -65,7 +65,7 @@ LIBRARIES ?= .venv-libraries
 test-libraries:
 	test -x "$(LIBRARIES)/bin/python" || $(PYTHON) -m venv "$(LIBRARIES)"
 	"$(LIBRARIES)/bin/python" -m pip install --quiet "$(TORCH)" --editable ".[libraries]"
-	"$(LIBRARIES)/bin/python" -m pytest -m slow tests/test_libraries.py
+	"$(LIBRARIES)/bin/python" -m pytest -m slow tests/test_libraries.py tests/test_library_loops.py
 
 test-trl: $(VENV)/.nanguard-with-test $(VENV)/.nanguard-with-trl
 	$(PYTEST) -m slow tests/adapters

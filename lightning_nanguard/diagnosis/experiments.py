@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanguard._compat.torch import without_dispatch_modes
+from lightning_nanguard._compat.torch import local_shard, without_dispatch_modes
 from lightning_nanguard.base.model import parameters_of, with_inner_optimizers
 from lightning_nanguard.base.step import Backward, BadOutput, Extent, Step
-from lightning_nanguard.base.tensors import nonfinite_kind
+from lightning_nanguard.base.tensors import comparable, nonfinite_kind
 from lightning_nanguard.checks.failure import Poison
 from lightning_nanguard.diagnosis.findings import Diagnosis, UpdateFinding
 from lightning_nanguard.rerun.replay import Attempt, Reach, Request, Status
@@ -25,6 +25,7 @@ from lightning_nanguard.rerun.tracing.healer import STAND_INS, Cure
 
 MAX_SUSPECTS = 6
 OUTPUT_GROWTH = 1000
+WEIGHT_GROWTH = 10
 
 
 def with_weights_of(step: int, scene: Scene) -> AbstractContextManager[None]:
@@ -66,9 +67,7 @@ def are_weights_at_fault(replayer: Replayer) -> bool | None:
         # The step fails outside the model's calls. The "loss" of their replay is the size of the outputs.
         if earlier and abs(now.loss) > OUTPUT_GROWTH * max(abs(replayer.run(earlier[-1]).loss), 1):
             return True
-        is_data = scene.suspect.loaded is not None and scene.suspect.loaded.nonfinite
-        # No replay can clear weights that the loop uses outside those calls.
-        return None if not is_data and set(scene.with_gradient).difference(now.own.with_gradient) else False
+        return _have_grown(set(scene.with_gradient).difference(now.own.with_gradient), scene)
     good_fails = scene.good is not None and replayer.run(Request(on_good_batch=True)).failed
     if good_fails:
         return True
@@ -79,6 +78,22 @@ def are_weights_at_fault(replayer: Replayer) -> bool | None:
             return True
         is_unsure |= answer.failed is None
     return None if is_unsure else False
+
+
+def _have_grown(names: Collection[str], scene: Scene) -> bool:
+    """Say whether any of some weights, which no replay reaches, is far larger than in the oldest snapshot."""
+    weights = [
+        weight for name, weight in scene.model.parameters.items() if name in names and local_shard(weight).numel()
+    ]
+
+    def peaks() -> list[float]:
+        return [float(comparable(weight.detach()).abs().max()) for weight in weights]
+
+    if not weights or not scene.snapshots:
+        return False
+    with scene.snapshots[0].lent(names):
+        earlier = peaks()
+    return any(now > WEIGHT_GROWTH * max(then, 1) for now, then in zip(peaks(), earlier, strict=True))
 
 
 def blame_error(replayer: Replayer, failed: Attempt) -> Attempt | None:

@@ -277,6 +277,14 @@ def test_weight_outside_any_call_is_rolled_back():
     assert "rolled_back" in [incident.outcome for incident in guard.incidents]
 
 
+def test_bad_data_in_a_row_does_not_pass_for_a_weight_outside_any_call():
+    model = nn.ModuleDict({"mean": nn.Linear(3, 1)})
+    model.scale = nn.Parameter(torch.ones(1))
+    batches = torch.cat([torch.ones(3, 3), torch.zeros(7, 3)])
+    incidents = incidents_of(batches, lambda model, x: (model["mean"](x) * model.scale / x).mean(), model)
+    assert {incident.outcome for incident in incidents} == {"skipped"}
+
+
 def test_models_that_share_no_backward_pass_roll_back_apart():
     (first, first_optimizer), (second, second_optimizer) = parts(), parts()
     with watch(nn.ModuleList([first, second]), [first_optimizer, second_optimizer]) as guard:

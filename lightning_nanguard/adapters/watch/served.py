@@ -84,13 +84,13 @@ class ServedBatches:
 
 
 def _has_same_rows(batch: Any, inputs: dict[str, Tensor]) -> bool:
-    """Say whether some input rises and falls from row to row as a field of the batch does, whatever its scale."""
+    """Say whether some input has the bad rows of one of the batch's fields, or rises and falls with its rows."""
     fields = [_row_means(tensor) for tensor in batches.tensors_in(batch).values() if tensor.dim()]
     for given in map(_row_means, inputs.values()):
         for field in fields:
             if len(field) == len(given) > 0 and torch.equal(is_finite := field.isfinite(), given.isfinite()):
-                pair = torch.stack([field[is_finite], given[is_finite]])
-                if pair.corrcoef()[0, 1] > 0.98 if is_finite.sum() > 1 else len(field) == 1 or is_finite.any():
+                has_same_bad_rows = is_finite.any() and not is_finite.all()
+                if len(field) == 1 or has_same_bad_rows or torch.stack([field, given]).corrcoef()[0, 1] > 0.98:
                     return True
     return False
 
