@@ -71,7 +71,7 @@ test-trl: $(VENV)/.nanguard-with-test $(VENV)/.nanguard-with-trl
 	$(PYTEST) -m slow tests/adapters
 
 test-large: $(VENV)/.nanguard-with-test
-	$(PYTEST) -m slow tests/rerun
+	$(PYTEST) -m slow tests/rerun tests/cli
 
 test-pretrained: $(VENV)/.nanguard-with-test
 	$(PYTEST) -m slow tests/test_pretrained.py

@@ -75,7 +75,7 @@ class NaNGuard(Guard, _Callback):
         repair: Save what a skip can't: ``True``, or a list of ``"rows"`` (run the step again without its bad rows),
             ``"precision"`` (run modules that overflow in float32) and ``"learning_rate"`` (roll back a diverged run
             and lower its rate). It changes the training, and needs ``action="auto"``.
-        diagnose: Whether to replay a bad step to find the culprit. ``"auto"`` does unless the model is sharded.
+        diagnose: Whether to replay a bad step to find the culprit. ``"auto"`` does except under ZeRO stage 3.
         save_bundles: Save a reproduction of each distinct culprit. It holds training data.
         dirpath: The path or fsspec URL for incident files. By default ``nanguard/`` in the run's log folder.
 

@@ -17,6 +17,7 @@ from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.diagnosis.findings import Diagnosis
 from lightning_nanguard.incident import Outcome, Stage
 from lightning_nanguard.rerun.replayer import Replayer
+from lightning_nanguard.rerun.scene import Scene
 
 
 class Reason(Enum):
@@ -80,8 +81,6 @@ class SavedBundle:
 
     path: str | None = None
     command: str = ""
-    factory: tuple[str, ...] = ()
-    """The lines of a function to complete, where the command can't build the model by itself."""
     apply_command: str = ""
     has_weights: bool = True
     left_out: tuple[str, ...] = ()
@@ -105,7 +104,9 @@ class Case:
     error: Exception | None = None
     """What the step raised."""
     replayer: Replayer | None = None
-    """The step, if it can be replayed."""
+    """The step, if replays can show its fault."""
+    scene: Scene | None = None
+    """The step, if it is worth a bundle."""
     can_run_again: bool = False
     """Whether a repair may have it run live once more."""
     diagnosis: Diagnosis = field(default_factory=Diagnosis)
@@ -115,6 +116,8 @@ class Case:
     plan: Plan | None = None
     """``None`` outside a run, where there is nothing to decide."""
     trend: Trend | None = None
+    machine: str = ""
+    """The guilty rank's, where there are several ranks."""
     bundle: SavedBundle = field(default_factory=SavedBundle)
     is_cured_by_skip: bool = False
     """Whether the poison came from the step itself, under an optimizer that moves weights before the check."""

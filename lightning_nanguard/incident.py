@@ -13,7 +13,7 @@ Check = Literal[
 ]
 Outcome = Literal["skipped", "rolled_back", "stopped", "raised", "warned", "repaired"]
 Stage = Literal["train", "validate", "test", "predict"]
-Phase = Literal["input", "parameter", "buffer", "forward", "backward", "grad_norm", "optimizer"]
+Phase = Literal["input", "parameter", "buffer", "forward", "backward", "grad_norm", "optimizer", "spike"]
 Blame = Literal["sample", "loader", "state", "weights", "precision", "code", "kernel"]
 _STAGES = {"validate": "validation", "test": "test", "predict": "prediction"}
 _VERBS = {
@@ -32,7 +32,8 @@ class Culprit:
 
     Attributes:
         phase: The part of the step that made it. Later releases may add values.
-        module: The ``named_modules()`` path of the innermost module that ran the op or owns the tensor.
+        module: The ``named_modules()`` path of the innermost module that ran the op or owns the tensor. For a
+            spike, the block whose gradient grew most.
         op: The op, such as ``"exp"`` or ``"SqrtBackward0"``.
         file: The file of the innermost line of your own code that called the op.
         line: That line. For a backward op, the forward line that made its node.
@@ -68,7 +69,7 @@ class Culprit:
     evidence: tuple[tuple[str, str], ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Incident:
     """One bad step. ``str(incident)`` is the full report.
 
@@ -110,6 +111,10 @@ class Incident:
 
     def __str__(self) -> str:
         return text.as_text(headline(self), _lines(self))
+
+    def __repr__(self) -> str:
+        """Return the report, which is then what a failed assertion or a prompt shows."""
+        return str(self)
 
     def _repr_html_(self) -> str:
         return text.as_html(headline(self), _lines(self))
@@ -153,6 +158,7 @@ def headline(incident: Incident) -> str:
     """Return the first line of the report."""
     if incident.stage != "train":
         position = f"batch {incident.batch_idx} (epoch {incident.epoch}, step {incident.global_step})"
+        position = position.removesuffix(" (epoch 0, step 0)")  # nothing has trained
         return text.printable(f"NaNGuard found a bad {_STAGES[incident.stage]} {position}: {incident.summary}")
     position = f"{incident.global_step} (epoch {incident.epoch}, batch {incident.batch_idx})"
     return text.printable(f"NaNGuard {_VERBS.get(incident.outcome, incident.outcome)} {position}: {incident.summary}")
@@ -160,7 +166,9 @@ def headline(incident: Incident) -> str:
 
 def title(culprit: Culprit) -> str:
     """Name a culprit in a few words, such as "div, in the forward pass of contrast"."""
-    if culprit.op is not None and culprit.phase == "optimizer":
+    if culprit.phase == "spike":
+        name = "a spike"
+    elif culprit.op is not None and culprit.phase == "optimizer":
         name = f"{culprit.op}, in the optimizer's step for {culprit.tensor}"
     elif culprit.op is not None:
         owner = "" if culprit.module is None else f" of {culprit.module or 'the root module'}"

@@ -2,33 +2,37 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 
-from lightning_nanguard.adapters.lightning.training_step import lightning_package_of, without_a_fit
+from lightning_nanguard.adapters.lightning.training_step import lightning_package_of, rebuilt_step
 from lightning_nanguard.adapters.loop.host import LossFunction, LossStep
+from lightning_nanguard.adapters.loop.inference import AnyStep
+from lightning_nanguard.adapters.watch.calls import RecordedCalls
 from lightning_nanguard.base.batch_copies import BatchCopier
 from lightning_nanguard.base.model import ModelIndex, ModelLike
 from lightning_nanguard.base.precision import Precision
 from lightning_nanguard.base.rng import RandomState
-from lightning_nanguard.base.step import Position, Step
+from lightning_nanguard.base.step import Extent, Position, Step
 from lightning_nanguard.bundles import format as bundles
 from lightning_nanguard.bundles.codec import Decoder
 from lightning_nanguard.bundles.format import in_precision
-from lightning_nanguard.bundles.missing_parts import LostPart, LostPartUsed, what_the_model_lacks
+from lightning_nanguard.bundles.missing_parts import Doubt, LostPart, LostPartUsed, tensors_around, what_the_model_lacks
 from lightning_nanguard.case import Case, SavedBundle
-from lightning_nanguard.checks.failure import Failure, Sign
+from lightning_nanguard.checks.failure import Failure, Sign, Spike
 from lightning_nanguard.checks.poison import StateCheck
 from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.diagnosis.debugger import stop_at
 from lightning_nanguard.diagnosis.experiments import blame_error
-from lightning_nanguard.diagnosis.findings import diagnose_poison
+from lightning_nanguard.diagnosis.findings import Diagnosis, SpikeFinding, diagnose_poison
 from lightning_nanguard.diagnosis.insights import with_insight, with_state_insight
 from lightning_nanguard.diagnosis.investigator import with_rows_found
 from lightning_nanguard.diagnosis.reading import diagnosis_of
+from lightning_nanguard.diagnosis.spikes import figure_of
 from lightning_nanguard.incident import Incident
 from lightning_nanguard.reporting import console, wording
 from lightning_nanguard.reporting.wording import incident_of
@@ -42,7 +46,8 @@ def diagnose(model: ModelLike, loss_fn: LossFunction, batch: Any) -> Incident | 
 
     Args:
         model: A module, or the bare tensors under optimisation: one, a list or a dict.
-        loss_fn: Returns the loss of a batch. It is called several times.
+        loss_fn: Returns the loss of a batch. It is called several times. If it returns something else, such as logits
+            or generated tokens, the outputs are checked and no backward pass is run.
         batch: Any object.
 
     Returns:
@@ -53,12 +58,14 @@ def diagnose(model: ModelLike, loss_fn: LossFunction, batch: Any) -> Incident | 
         print(diagnose(model, lambda batch: F.mse_loss(model(batch[0]), batch[1]), batch))
     """
     index = ModelIndex(model)
-    step = LossStep(loss_fn, index.device, Precision.current(index.device))
+    step = AnyStep(loss_fn, index)
     rng = RandomState.capture(index.device, index.generators)
     micro = MicroBatch.capture(batch, Position(0, 0, 0), rng, BatchCopier())
     if micro.missing:
         raise ValueError(f"Can't run this step more than once: {wording.why_not_kept(micro.missing)}.")
     case = _examine(Scene(model=index, step=step, window=[micro], parameters=list(index.parameters.values())))
+    if case is not None and step.is_inference:
+        case.stage = "predict"
     return None if case is None else incident_of(case, index)
 
 
@@ -69,15 +76,17 @@ def replay(
     *,
     debug: bool = False,
     precision: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
 ) -> Incident | None:
     """Run a saved failure again with today's code. The model and the RNG stay as they are.
 
     Args:
         bundle: The path or URL in ``incident.bundle``.
         model: A model with the same parameters. It borrows the bundle's weights and buffers.
-        loss_fn: The loss function, if the model is no LightningModule. It must use ``model``.
+        loss_fn: The loss function, for a bundle of ``LoopGuard`` or transformers. It must use ``model``.
         debug: Open the debugger just before the guilty op, in your own frame. It honours ``PYTHONBREAKPOINT``.
         precision: One of Lightning's names, such as ``"32-true"`` or ``"bf16-mixed"``, in the place of the run's.
+        weights: For a sharded model's bundle, which has none, the checkpoint to take them from.
 
     Returns:
         The incident, or ``None`` if the step no longer fails.
@@ -88,7 +97,7 @@ def replay(
     """
     if bundle is None:
         raise ValueError("There is no bundle: only the first incident of each culprit has one.")
-    return replay_loaded(bundles.load(bundle), model, loss_fn, debug, precision)
+    return replay_loaded(bundles.load(bundle), model, loss_fn, ReplayOptions(debug, precision, weights))
 
 
 def load_batch(bundle: str | os.PathLike[str]) -> Any:
@@ -96,36 +105,76 @@ def load_batch(bundle: str | os.PathLike[str]) -> Any:
     return Decoder(torch.device("cpu"))(bundles.load(bundle)["window"][-1]["batch"])
 
 
+class ReplayOptions(NamedTuple):
+    debug: bool = False
+    precision: str | None = None
+    weights: str | os.PathLike[str] | None = None
+
+
 def replay_loaded(
     contents: dict[str, Any],
     model: ModelLike,
-    loss_fn: LossFunction | None,
-    debug: bool,
-    precision: str | None,
+    step: Step | LossFunction | None,
+    options: ReplayOptions,
     is_built_from_class: bool = False,
 ) -> Incident | None:
-    """Replay a bundle that has been read already."""
+    """Replay a bundle that has been read already. ``step`` is a loss function, or the first step of a script."""
     index = bundles.index_for(contents, model)
-    contents = contents if precision is None else in_precision(contents, precision)
-    with _step_of(contents, index, loss_fn) as step:
-        owners = (type(index.user_module), step.function)
-        modules = [sys.modules[name] for owner in owners if (name := getattr(owner, "__module__", "")) in sys.modules]
+    contents = bundles.with_weights(contents, index, options.weights)
+    contents = contents if options.precision is None else in_precision(contents, options.precision)
+    with _step_of(contents, index, step) as step:
+        modules = _modules_of(type(index.user_module), step.function)
+        doubt = Doubt(contents, tensors_around(step.function))
         with bundles.unpacked(contents, index, step, modules) as scene:
-            case = _examine(scene, debug)
+            scene.suspect.extent = getattr(step, "extent", Extent.WHOLE_STEP)
+            case = _examine(scene, options.debug) or _spike_in(scene, contents["spike"])
         lack = None if case else what_the_model_lacks(contents, index.user_module, is_built_from_class)
         if case is None and lack is None and contents["lost_in_batch"]:
             with bundles.unpacked(contents, index, step, modules, LostPart) as scene:
                 lack = _lost_part_in_use(scene)
     if lack is not None:
-        advice = " Name a function that builds the whole model." if is_built_from_class else ""
+        advice = " Name a function that builds the whole model, or use --run." if is_built_from_class else ""
         raise bundles.BundleError(f"The step is finite, but that can't be trusted: {lack}.{advice}")
     differences = tuple(bundles.differences(contents, index))
-    if case is None:
-        for difference in differences:
-            console.say(f"NaNGuard: the replay may differ from the run: {difference}.")
+    if case is not None:
+        case.bundle, case.differences = SavedBundle(contents["incident"].bundle), differences
+        incident = incident_of(case, index)
+        if _symptom_of(incident) == _symptom_of(contents["incident"]):
+            doubt.note_failure()
+        return incident
+    if doubt.remains():
+        raise bundles.BundleError(
+            f"The step is finite, but that can't be trusted: {doubt.reason}. Replay it once without your fix: if it "
+            "fails then, a later replay can confirm the fix."
+        )
+    for difference in differences:
+        console.say(f"NaNGuard: the replay may differ from the run: {difference}.")
+    return None
+
+
+def _modules_of(*definitions: object) -> list[ModuleType]:
+    """Return the modules in which to look for the classes of a batch."""
+    return [sys.modules[name] for owner in definitions if (name := getattr(owner, "__module__", "")) in sys.modules]
+
+
+def _symptom_of(incident: Incident) -> tuple[Any, ...]:
+    culprit = incident.culprit
+    return (incident.check,) if culprit is None else (culprit.phase, culprit.op, culprit.tensor)
+
+
+def _spike_in(scene: Scene, saved: dict[str, Any] | None) -> Case | None:
+    """Return the case of a spike's bundle, if the figure is still too high."""
+    if saved is None or not scene.suspect.extent.has_loss:
         return None
-    case.bundle, case.differences = SavedBundle(contents["incident"].bundle), differences
-    return incident_of(case, index)
+    value = figure_of(Replayer(scene).run(Request()).own, saved["name"])
+    if value <= saved["limit"]:
+        return None
+    spike = Spike(saved["name"], value, saved["usual"], saved["limit"])
+    return Case(
+        position=scene.suspect.position,
+        failure=Failure(sign=Sign("spike", spike=spike), index=scene.index),
+        diagnosis=Diagnosis(SpikeFinding(spike, spike.name, value, None), reproduced=True),
+    )
 
 
 def _lost_part_in_use(scene: Scene) -> str | None:
@@ -138,13 +187,20 @@ def _lost_part_in_use(scene: Scene) -> str | None:
 
 
 @contextmanager
-def _step_of(contents: dict[str, Any], model: ModelIndex, loss_fn: Callable[..., Any] | None) -> Iterator[Step]:
-    settings = contents["step"]
-    if loss_fn is not None:
-        yield LossStep(loss_fn, model.device, Precision(settings["autocast"], settings["default_dtype"]))
+def _step_of(contents: dict[str, Any], model: ModelIndex, given: Any) -> Iterator[Step]:
+    settings, position = contents["step"], Position(*contents["window"][-1]["position"])
+    precision = Precision(settings["autocast"], settings["default_dtype"])
+    is_loss = given is not None and not hasattr(given, "settings")
+    if is_loss or (isinstance(given, LossStep) and settings["kind"] == "loop" and not settings.get("calls")):
+        yield LossStep(given if is_loss else given.loss_fn, model.device, precision)
     elif settings["kind"] == "lightning" and lightning_package_of(model.user_module):
-        with without_a_fit(model, settings, Position(*contents["window"][-1]["position"])) as step:
+        with rebuilt_step(model, settings, position, getattr(given, "trainer", None)) as step:
             yield step
+    elif settings.get("calls"):
+        yield RecordedCalls.rebuilt(settings, bundles.calls_in(contents, model, _modules_of(type(model.user_module))))
+    elif hasattr(given, "move_to") and settings["kind"] == "loop":
+        given.move_to(position, settings)
+        yield given
     else:
         source = "a plain loop" if settings["kind"] == "loop" else "a LightningModule, which this model is not"
         raise bundles.BundleError(f"The bundle comes from {source}, so it needs a loss function (loss_fn, or --loss).")
@@ -162,7 +218,7 @@ def _examine(scene: Scene, debug: bool = False) -> Case | None:
     if result.check is None:
         if result.has_loss and not result.with_gradient:
             raise ValueError("The loss does not depend on this model's parameters. `loss_fn` must use `model`.")
-        if not result.has_loss:
+        if not result.has_loss and not getattr(scene.step, "is_inference", False):
             console.say("NaNGuard: the step gave no loss with a gradient, so no backward pass was checked.")
         poison = StateCheck(scene.model).find()
         if poison is None:
@@ -175,10 +231,12 @@ def _examine(scene: Scene, debug: bool = False) -> Case | None:
 
     scene.raised = None if result.error is None else type(result.error)
     diagnosis = with_rows_found(diagnosis_of(result, replayer), replayer, result)
-    buffer = result.reach.name if result.reach and result.check == "buffer" else None
+    sign = Sign(result.check, tensor=result.reach.name if result.reach and result.check == "buffer" else None)
+    if getattr(scene.step, "is_inference", False) and result.check == "loss":
+        sign = Sign("prediction", tensor=result.reach and result.reach.name)
     case = Case(
         position=position,
-        failure=Failure(sign=Sign(result.check, tensor=buffer), index=scene.index, parameters=result.parameters),
+        failure=Failure(sign=sign, index=scene.index, parameters=result.parameters),
         error=result.error,
         diagnosis=diagnosis if debug else with_insight(diagnosis, replayer),
     )

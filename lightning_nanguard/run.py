@@ -1,5 +1,6 @@
 """The parts of one guarded run, which its engine, repairs and bundles share."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_nanguard.base.host import Host
@@ -21,3 +22,5 @@ class Run(NamedTuple):
     recorder: Recorder
     snapshots: Snapshots
     why_no_replay: Unknown | None
+    machines: Sequence[str]
+    """The host name of each rank."""

@@ -84,7 +84,7 @@ class Watch(Guard):
     def __enter__(self) -> "Watch":
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, *_: Any) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None = None, *_: Any) -> None:
         if error is not None:
             self._listener.explain(error)
         self._end(has_returned=kind is None, verifies=kind is None)

@@ -4,6 +4,8 @@ It needs torch_geometric, pytorch-forecasting, gluonts and chemprop. Each builde
 with `bad` in one place of the data if it is given, and returns the trainer and the samples that hold that place.
 """
 
+from pathlib import Path
+
 import lightning as L
 import numpy as np
 import pytest
@@ -11,7 +13,16 @@ import torch
 import torch.nn.functional as F
 
 from lightning_nanguard import NaNGuard
-from tests.support.helpers import INF, NAN, QUIET, assert_identical, is_finite, make_trainer
+from tests.support.helpers import (
+    INF,
+    NAN,
+    QUIET,
+    assert_identical,
+    is_finite,
+    make_trainer,
+    printed_command,
+    run_python,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -172,3 +183,12 @@ def test_the_step_is_repaired_without_the_bad_sample(library):
     trainer, _ = train(library, guard, is_spoiled=True)
     assert {incident.outcome for incident in guard.incidents} == {"repaired"}
     assert trainer.global_step == STEPS
+
+
+@pytest.mark.parametrize("library", BAD_VALUES)
+def test_the_printed_command_runs(library):
+    call = f"train({library.__name__}, NaNGuard(), is_spoiled=True)"
+    Path("train.py").write_text(f"from tests.test_libraries import *\n{call}")
+    command = printed_command(run_python("train.py").stderr)
+    result = run_python("-m", "lightning_nanguard", *command, check=False)
+    assert (result.returncode, "Culprit" in result.stdout) == (1, True), result.stderr

@@ -67,3 +67,27 @@ def test_flan_t5_trains_in_float16_with_the_precision_repair(accelerator):
     assert [incident.outcome for incident in guard.incidents][:1] == ["repaired"]
     assert steps >= len(batches) - 2
     assert losses == pytest.approx(expected, rel=0.02)
+
+
+GENERATE = """
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float16)
+model.transformer.h[3].mlp.c_proj.weight.data *= {factor}
+torch.manual_seed(0)
+print(model.generate(**tokenizer("The weather", return_tensors="pt"), do_sample=True, max_new_tokens=4).tolist())
+"""
+
+
+def test_overflow_in_an_unedited_generate_script_is_explained():
+    Path("generate.py").write_text(GENERATE.format(factor=1))
+    traced = run_python("-m", "lightning_nanguard", "run", "--trace", "generate.py")
+    assert (traced.stdout, "none gave NaN" in traced.stderr) == (run_python("generate.py").stdout, True)
+    Path("generate.py").write_text(GENERATE.format(factor=8000))
+    result = run_python("-m", "lightning_nanguard", "run", "--trace", "generate.py", check=False)
+    print(result.stderr)
+    assert (result.returncode, "probability tensor contains" in result.stderr) == (1, True)
+    assert "addmm, in the forward pass of transformer.h.3.mlp.c_proj" in result.stderr
+    assert "float16" in result.stderr

@@ -1,6 +1,7 @@
 """Recognising torch's own frames on the Python stack."""
 
 import os
+import traceback
 from types import CodeType, FrameType
 from typing import Any
 
@@ -59,3 +60,19 @@ def tensor_subclass_being_made(frame: FrameType) -> type[torch.Tensor] | None:
     kinds = {value for value in values if isinstance(value, type) and issubclass(value, torch.Tensor)}
     kinds -= {torch.Tensor, torch.nn.Parameter}
     return kinds.pop() if len(kinds) == 1 else None
+
+
+def is_called_by_sharding() -> bool:
+    """Say whether FSDP or DeepSpeed itself has called the running op, and not the model that it wraps."""
+    for frame, _ in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("torch.distributed.fsdp", "deepspeed.")):
+            return True
+        if module.startswith("torch.nn.") or module.partition(".")[0] not in ("torch", "lightning_nanguard"):
+            return False
+    return False
+
+
+def is_called_by_lightning() -> bool:
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith(("lightning.pytorch.", "pytorch_lightning.")) for name in callers)

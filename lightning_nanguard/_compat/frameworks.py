@@ -83,9 +83,9 @@ def unwrap_prepared_scheduler(scheduler: Any) -> Any:
 
 
 def foreign_backend(accelerator: Any) -> str | None:
-    """Name the back end, if it is neither one process nor DDP and so makes or shards the update in its own way."""
+    """Name the back end, if it makes its updates in a way that the guard doesn't know."""
     name = accelerator.distributed_type.name
-    return None if name == "NO" or name.startswith("MULTI_") else {"DEEPSPEED": "DeepSpeed"}.get(name, name)
+    return None if name in ("NO", "FSDP", "DEEPSPEED") or name.startswith("MULTI_") else name
 
 
 class Serving(NamedTuple):

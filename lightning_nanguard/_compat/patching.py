@@ -1,5 +1,6 @@
 """Instance attributes that are replaced for a while and then put back."""
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -75,7 +76,7 @@ def wrapped_everywhere(owner: Any, name: str, wrapper: Callable[..., Any]) -> It
 
     Such blocks may end in any order. A patch that another has covered stays in place, and only passes calls on.
     """
-    original, is_active = vars(owner)[name], True
+    original, is_inherited, is_active = inspect.getattr_static(owner, name), name not in vars(owner), True
 
     @wraps(original)
     def patch(*args: Any, **kwargs: Any) -> Any:
@@ -89,6 +90,8 @@ def wrapped_everywhere(owner: Any, name: str, wrapper: Callable[..., Any]) -> It
         _ended[patch] = original
         while isinstance(top := vars(owner)[name], FunctionType) and top in _ended:
             setattr(owner, name, _ended.pop(top))
+        if is_inherited and vars(owner)[name] is original:
+            delattr(owner, name)
 
 
 _ended: dict[Callable[..., Any], Callable[..., Any]] = {}

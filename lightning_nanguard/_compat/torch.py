@@ -261,3 +261,13 @@ CLIPPING = (torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype")
 def is_from_compiled_code(node: Any) -> bool:
     """Say whether an autograd node is the backward pass of a graph from ``torch.compile``."""
     return node.name() == "CompiledFunctionBackward"
+
+
+def group_size_among(arguments: Sequence[Any]) -> int | None:
+    """Return the number of ranks that a collective op with these arguments involves, if they tell."""
+    for argument in reversed(arguments):
+        if isinstance(argument, torch.ScriptObject) and "ProcessGroup" in argument._type().name():  # type: ignore[attr-defined]
+            return torch.distributed.ProcessGroup.unbox(argument).size()
+        if isinstance(argument, str):
+            return torch.distributed.distributed_c10d._resolve_process_group(argument).size()  # type: ignore[arg-type]
+    return None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_nanguard._compat.deepspeed import Zero, backward_past_hooks
 from lightning_nanguard.base.draws import Draw
 from lightning_nanguard.base.model import ModelIndex, parameters_of
 from lightning_nanguard.base.ranks import Ranks
@@ -24,9 +25,10 @@ class Schedule(NamedTuple):
 
 
 class ForcedStep(NamedTuple):
-    """What a framework that can't be vetoed has done with a step."""
+    """What is known of a step whose gradients a framework keeps to itself."""
 
-    was_applied: bool
+    was_applied: bool | None
+    """``None`` if the step is still to be made, and can be vetoed."""
     grad_norm: float
     loss_scale: float
 
@@ -50,9 +52,13 @@ class Host(ABC):
     model: ModelIndex
     ranks: Ranks
     scaler: Any = None
+    zero: Zero | None = None
+    """DeepSpeed's engine, if that makes the updates and the guard can veto them."""
     can_roll_back = True
     why_no_second_run: str | None = None
     """Why no step can be run live once more, as a repair would have it."""
+    weighs_ranks_alike = True
+    """Whether each rank's loss has the same weight in the gradients, whatever the others' batches hold."""
     shows_lowered_rates = False
     """Whether a lowered rate can stay in view between updates, since every scheduler steps through the gate."""
     clips_by_norm = False
@@ -92,7 +98,7 @@ class Host(ABC):
     @property
     def can_survive_errors(self) -> bool:
         """Whether the run can go on after a step has raised. Other ranks would wait in that step's collectives."""
-        return self.ranks.size == 1 and not self.model.is_sharded
+        return self.ranks.size == 1 and not self.model.is_sharded and self.zero is None
 
     @property
     def averages(self) -> Sequence[nn.Module]:
@@ -112,11 +118,14 @@ class Host(ABC):
         return None
 
     def backward_in_replay(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        loss.backward(*args, **kwargs)
+        if self.zero is None:
+            loss.backward(*args, **kwargs)
+        else:
+            backward_past_hooks(self.zero.engine.module, loss)
 
     def parameters_in_step(self, optimizer: Optimizer | None) -> list[Tensor]:
         """Return the parameters whose gradients are judged before this optimizer steps."""
-        return parameters_of(optimizer)
+        return parameters_of(optimizer) if self.zero is None else []
 
     def gradients_are_scaled(self, optimizer: Optimizer | None) -> bool:
         """Say whether the gradients still hold the loss scale when the host asks for a verdict."""

@@ -181,6 +181,13 @@ class ModelIndex:
             for parameter in self.parameters.values()
         )
 
+    @property
+    def is_tensor_parallel(self) -> bool:
+        """Whether several ranks work on each batch together."""
+        split: list[Any] = [parameter for parameter in self.parameters.values() if is_dtensor_type(type(parameter))]
+        ways = [sum(not placement.is_replicate() for placement in parameter.placements) for parameter in split]
+        return max(ways, default=0) > (1 if self._fully_sharded else 0)
+
     def shard_count(self, parameter: Any) -> int:
         """Return the number of different pieces into which the ranks split a parameter."""
         if is_dtensor_type(type(parameter)):

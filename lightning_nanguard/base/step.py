@@ -59,4 +59,4 @@ class Extent(Enum):
 
 
 def unknown_loss() -> None:
-    """Stands for a loss that has no function of its own, so that a bundle's command shows a placeholder."""
+    """Stands for a loss that has no function of its own, so that only the script can replay its bundle."""

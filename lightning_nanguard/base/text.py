@@ -16,6 +16,11 @@ APPLY = "Apply"
 BLAME = "Blame"
 """The label of the line that says what to change. It comes first."""
 FACTORY = "Factory"
+"""The label of lines of code, which only the incidents of releases before 0.3 have."""
+CALL = "lightning_nanguard.replay("
+"""Begins what stands for the command where there is no script to run."""
+SCRIPT_ARGUMENTS = " ARGS..."
+"""Ends a command in their place. They may hold secrets, so only the console shows them."""
 _PROSE = (
     BLAME,
     "Patch",
@@ -85,7 +90,7 @@ def as_text(headline: str, lines: Iterable[Line]) -> str:
             output.append(f"  {text}".rstrip())
             continue
         if label == COMMAND:
-            output += ["", "  To replay it (add --pdb to stop at the culprit):", f"  {text}"]
+            output += ["", f"  {_about_command(text)}:", f"  {text}"]
             continue
         parts = [text]
         if label in _PROSE:
@@ -99,6 +104,13 @@ def as_text(headline: str, lines: Iterable[Line]) -> str:
             parts = text.replace(" -> ", "\n-> ").split("\n")
         output += [f"  {label if i == 0 else '':<10}{part}" for i, part in enumerate(parts)]
     return "\n".join(output).rstrip()
+
+
+def _about_command(command: str) -> str:
+    if command.startswith(CALL):
+        return "To replay it (add debug=True to stop at the culprit)"
+    start_up = ", after the script's own start-up and with no training" if " --run " in command else ""
+    return f"To replay it{start_up} (add --pdb to stop at the culprit)"
 
 
 def as_markdown(text: str) -> str:

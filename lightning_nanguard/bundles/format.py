@@ -23,6 +23,7 @@ from lightning_nanguard.base.step import Position, Step
 from lightning_nanguard.base.version import __version__
 from lightning_nanguard.bundles.codec import Decoder, encode, is_lost, to_cpu
 from lightning_nanguard.bundles.missing_parts import lost_arguments, unsaved_arguments
+from lightning_nanguard.bundles.sharding import apply_policy, as_in_the_run, sum_of_bits, weights_from
 from lightning_nanguard.checks.window import MicroBatch, UsualInput
 from lightning_nanguard.incident import Incident, incident_from_dict, require_version
 from lightning_nanguard.options import PRECISIONS
@@ -34,7 +35,8 @@ from lightning_nanguard.state.module_state import ModuleState
 
 FORMAT = "lightning-nanguard bundle"
 FORMAT_VERSION = 3
-"""Version 3 may have fingerprints in the place of buffers, and its names lack the prefix of ``nn.DataParallel``."""
+"""Version 3 may have fingerprints in the place of buffers, and its names lack the prefix of ``nn.DataParallel``. It
+adds a watched loop's calls, a sharded model's fingerprint and policy, and the level of a spike."""
 _KEYS = {"incident", "libraries", "device", "step", "window", "ends_window", "weights", "buffers", "attributes"}
 _KEYS |= {"training", "frozen", "optimized", "usual_inputs", "good_batch", "has_trained", "hparams"}
 _KEYS |= {"objects", "usual_infinities", "lost_arguments", "unsaved_arguments", "lost_in_batch"}
@@ -64,17 +66,14 @@ def pack(
     if guilty.missing:
         raise BundleError(why_not_kept(guilty.missing))
     window = [
-        {
-            "position": list(micro.position),
-            "batch": encode(micro.batch, "batch", left_out),
-            "rng": encode([micro.rng.cpu, micro.rng.on_device, micro.rng.python, micro.rng.numpy], "rng", left_out),
-            "generators": encode([state for _, state in micro.rng.generators], "rng", left_out),
-        }
+        _packed_batch(micro, left_out)
         for micro in scene.window[: scene.index + 1]
         if not micro.missing and _code_of(micro) is _code_of(guilty)  # a replay gets one loss function
     ]
     if is_lost(window[-1]["batch"]):
         raise BundleError(f"{window[-1]['batch'][1]}, which only pickled code could rebuild")
+    settings = scene.step.settings()
+    settings["calls"] = [_packed_call(call, model, left_out) for call in settings.get("calls", ())]
     lost_in_batch = len(left_out) > earlier
     hparams = hyperparameters_of(model.user_module)
     return {
@@ -83,7 +82,7 @@ def pack(
         "incident": incident.to_dict(),
         "libraries": {"lightning_nanguard": __version__} | loaded_versions(),
         "device": model.device.type,
-        "step": scene.step.settings(),
+        "step": settings,
         "window": window,
         "ends_window": guilty is scene.window[-1],
         "weights": None if model.is_sharded else {name: to_cpu(tensor) for name, tensor in weights.items()},
@@ -103,6 +102,41 @@ def pack(
         "has_trained": scene.has_trained,
         "hparams": {str(key): encode(value, f"hparams.{key}", left_out) for key, value in hparams.items()},
     }
+
+
+def _packed_batch(micro: MicroBatch, left_out: list[str]) -> dict[str, Any]:
+    return {
+        "position": list(micro.position),
+        "batch": encode(micro.batch, "batch", left_out),
+        "rng": encode([micro.rng.cpu, micro.rng.on_device, micro.rng.python, micro.rng.numpy], "rng", left_out),
+        "generators": encode([state for _, state in micro.rng.generators], "rng", left_out),
+    }
+
+
+def _packed_call(call: dict[str, Any], model: ModelIndex, left_out: list[str]) -> dict[str, Any]:
+    """Pack one of a watched loop's calls. The first one's inputs are the batch, and so it has none of its own."""
+    return call | {
+        "module": model.module_names[id(call["module"])],
+        "gradients": {path: to_cpu(gradient) for path, gradient in call["gradients"].items()},
+        "micro": call["micro"] and _packed_batch(call["micro"], left_out),
+    }
+
+
+def calls_in(bundle: dict[str, Any], model: ModelIndex, modules: Sequence[ModuleType]) -> list[dict[str, Any]]:
+    """Return the calls of a watched loop's bundle, as calls of this model."""
+    decode = Decoder(model.device, bundle["device"] != "cpu", modules)
+    owners = {model.module_names[id(module)]: module for module in model.modules}
+    if missing := {call["module"] for call in bundle["step"]["calls"]} - owners.keys():
+        raise BundleError(f"The model doesn't match the bundle: it has no module {min(missing)}.")
+    return [
+        call
+        | {
+            "module": owners[call["module"]],
+            "gradients": {path: gradient.to(model.device) for path, gradient in call["gradients"].items()},
+            "micro": _micro_batch(call["micro"] or bundle["window"][-1], decode, model, bundle["device"]),
+        }
+        for call in bundle["step"]["calls"]
+    ]
 
 
 def _code_of(micro: MicroBatch) -> object:
@@ -152,7 +186,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
         require_version(bundle, FORMAT_VERSION, "bundle")
         if bundle["version"] == 1:
             bundle = _from_version_1(bundle)
-        bundle.setdefault("fingerprints", {})
+        bundle = {"fingerprints": {}, "ranks": 1, "sharding": None, "spike": None} | bundle
         if missing := _KEYS - bundle.keys():
             raise ValueError(f"the bundle is damaged and lacks {', '.join(sorted(missing))}")
         bundle["incident"] = replace(incident_from_dict(bundle["incident"]), bundle=path)
@@ -165,6 +199,26 @@ def _from_version_1(bundle: dict[str, Any]) -> dict[str, Any]:
     """Fill in what version 2 added. Version 1 did not record what it had left out."""
     added = {"objects": {}, "usual_infinities": list(bundle.get("buffers", ())), "lost_in_batch": False}
     return bundle | added | {"lost_arguments": [], "unsaved_arguments": {}}
+
+
+def with_weights(
+    bundle: dict[str, Any], model: ModelIndex, checkpoint: str | os.PathLike[str] | None
+) -> dict[str, Any]:
+    """Give a sharded model's bundle a checkpoint's weights or the model's own, and note their fingerprint."""
+    if bundle["weights"] is not None:
+        if checkpoint is not None:
+            raise BundleError("This bundle holds its own weights, so it takes none from a checkpoint.")
+        return bundle
+    if model.is_sharded:
+        raise BundleError("A bundle is replayed on one process, so the model must not be sharded.")
+    sharding = bundle["sharding"] or {"fingerprint": None, "dtype": None, "units": {}}
+    weights = as_in_the_run(model.parameters if checkpoint is None else weights_from(checkpoint, model), sharding)
+    is_flat = not model.parameters.keys() >= set(bundle["optimized"])  # FSDP1 has names of its own
+    return bundle | {
+        "weights": weights,
+        "optimized": list(weights) if is_flat else bundle["optimized"],
+        "sharding": sharding | {"given": str(sum_of_bits(weights.values()))},
+    }
 
 
 def index_for(bundle: dict[str, Any], model: ModelLike) -> ModelIndex:
@@ -183,7 +237,7 @@ def unpacked(
     """Lend the bundle's weights and buffers to a model, and give it its own back afterwards."""
     left_out = _frozen_weights(bundle, model)
     buffers = bundle["buffers"] | {name: left_out.pop(name) for name in left_out.keys() - model.parameters.keys()}
-    weights = None if bundle["weights"] is None else bundle["weights"] | left_out
+    weights = bundle["weights"] | left_out
     _require_match(weights, model)
     decode = Decoder(model.device, bundle["device"] != "cpu", modules, lost)
     with ExitStack() as stack:
@@ -191,8 +245,10 @@ def unpacked(
         frozen = set(bundle["frozen"])
         for name, parameter in model.parameters.items():
             stack.callback(_set_parameter, parameter, parameter.data, parameter.requires_grad, parameter.grad)
-            values = parameter.data if weights is None else weights[name].to(parameter.device)
-            _set_parameter(parameter, values, name not in frozen, None)
+            is_trained = name not in frozen and (parameter.requires_grad or not bundle["sharding"])
+            _set_parameter(parameter, weights[name].to(parameter.device), is_trained, None)
+        if bundle["sharding"] and "cast_to" not in bundle:
+            apply_policy(bundle["sharding"]["units"], model, stack)
         owners = {model.module_names[id(module)]: module for module in model.modules}
         for name, buffer in buffers.items():
             owner, _, key = name.rpartition(".")
@@ -232,9 +288,9 @@ def differences(bundle: dict[str, Any], model: ModelIndex) -> Iterator[str]:
         yield f"it was saved on {bundle['device']}, not {model.device.type}, so rounding and random draws differ"
     if bundle["libraries"]["torch"].partition("+")[0] != torch.__version__.partition("+")[0]:
         yield f"it was saved with torch {bundle['libraries']['torch']}, and this is {torch.__version__}"
-    if bundle["weights"] is None:
-        yield "it holds no weights, since the model was sharded, so the model's own were used"
-    elif _outsiders(bundle, model):
+    if len(bundle["step"].get("calls", ())) > 1:
+        yield "each of the model's calls gets the inputs that it had in the run, whatever an earlier one returns now"
+    if _outsiders(bundle, model):
         yield "the optimizer had tensors outside the model, whose values are not saved"
 
 
@@ -272,9 +328,9 @@ def _frozen_weights(bundle: dict[str, Any], model: ModelIndex) -> dict[str, Tens
     return found
 
 
-def _require_match(weights: Mapping[str, Tensor] | None, model: ModelIndex) -> None:
-    for name in {**weights, **model.parameters} if weights is not None else ():
-        saved, own = weights.get(name), model.parameters.get(name)  # type: ignore[union-attr]
+def _require_match(weights: Mapping[str, Tensor], model: ModelIndex) -> None:
+    for name in {**weights, **model.parameters}:
+        saved, own = weights.get(name), model.parameters.get(name)
         if saved is None or own is None:
             problem = f"only the {'model' if saved is None else 'bundle'} has the parameter {name}"
         elif nn.parameter.is_lazy(own):

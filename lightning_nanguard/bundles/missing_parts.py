@@ -3,11 +3,17 @@
 import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
+import fsspec
+from torch import Tensor
+
 from lightning_nanguard._compat.frameworks import hyperparameters_of
+from lightning_nanguard.base.tensors import is_plain_block
 from lightning_nanguard.bundles.codec import encode
+from lightning_nanguard.state.frozen import fingerprints
 
 _NOT_FOR_THE_STEP = re.compile("optim|sched|callback|logger", re.IGNORECASE)
 _PLAIN = (int, float, bool, str, type(None))
@@ -65,8 +71,6 @@ def _describe(value: Any) -> str:
 
 def what_the_model_lacks(bundle: Mapping[str, Any], module: object, is_built_from_class: bool) -> str | None:
     """Say which part of the run's model this one lacks, if any."""
-    if bundle["weights"] is None:
-        return "the bundle holds no weights, since the model was sharded"
     own = hyperparameters_of(module)
     for name in bundle["lost_arguments"]:
         if is_built_from_class or (name in own and own[name] is None):
@@ -75,3 +79,47 @@ def what_the_model_lacks(bundle: Mapping[str, Any], module: object, is_built_fro
         if hasattr(module, name) and _describe(getattr(module, name)) != description:
             return f"the run's `{name}` was {description}, which is not among the saved hyperparameters"
     return None
+
+
+def tensors_around(function: Callable[..., Any]) -> dict[str, int]:
+    """Return the fingerprint of each tensor that a loss function takes from its surroundings, such as the labels."""
+    if not inspect.isfunction(function):
+        return {}
+    found = inspect.getclosurevars(function)
+    values: dict[Any, Any] = {**found.globals, **found.nonlocals, **dict(enumerate(function.__defaults__ or ()))}
+    plain = {str(name): value for name, value in values.items() if type(value) is Tensor and not value.requires_grad}
+    return {name: fingerprints([tensor])[0] for name, tensor in plain.items() if is_plain_block(tensor)}
+
+
+class Doubt:
+    """Why a finite replay may prove nothing. That is lifted once the same set-up has shown the failure."""
+
+    def __init__(self, bundle: Mapping[str, Any], around: Mapping[str, int]) -> None:
+        """``around`` is what the loss function takes from its surroundings now."""
+        sharding, spike, saved = bundle["sharding"], bundle["spike"], bundle["step"].get("tensors_around", {})
+        other = [name for name, mark in around.items() if saved.get(name, mark) != mark]
+        self.reason = None
+        if sharding and sharding["given"] != sharding["fingerprint"]:
+            self.reason = "the model was sharded, and these are not the weights of that step (see --weights)"
+        elif other:
+            self.reason = f"the loss function takes `{other[0]}` from outside the batch, and it is not that step's"
+        elif spike and not spike["is_measured"]:
+            self.reason = "no replay in the run showed the spike with this batch"
+        self._path = f"{bundle['incident'].bundle}.reproduced"
+        self._set_up = repr((sharding and sharding["given"], [around[name] for name in other], bundle.get("cast_to")))
+
+    def note_failure(self) -> None:
+        """Remember beside the bundle that this set-up has shown the failure."""
+        if self.remains():
+            with suppress(OSError):  # the doubt then stays
+                earlier = self._reproduced_with()
+                with fsspec.open(self._path, "w") as file:
+                    file.write("\n".join([*earlier, self._set_up]))
+
+    def remains(self) -> bool:
+        return self.reason is not None and self._set_up not in self._reproduced_with()
+
+    def _reproduced_with(self) -> list[str]:
+        with suppress(FileNotFoundError), fsspec.open(self._path, "r") as file:
+            return file.read().splitlines()
+        return []

@@ -9,18 +9,14 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from lightning_nanguard.base import batches
-from lightning_nanguard.base.step import Extent
 from lightning_nanguard.base.tensors import size_in_bytes
 from lightning_nanguard.base.text import shell_command
+from lightning_nanguard.bundles.commands import global_name_of, replay_command
 from lightning_nanguard.bundles.format import pack, plain_attributes
-from lightning_nanguard.bundles.references import (
-    factory_to_complete,
-    functions_to_complete,
-    global_name_of,
-    replay_command,
-)
+from lightning_nanguard.bundles.missing_parts import tensors_around
+from lightning_nanguard.bundles.sharding import describe_sharding
 from lightning_nanguard.case import SavedBundle
-from lightning_nanguard.diagnosis.findings import Patch
+from lightning_nanguard.diagnosis.findings import Diagnosis, Patch, SpikeFinding
 from lightning_nanguard.incident import Incident, cause_of
 from lightning_nanguard.rerun.sandbox import model_preserved
 from lightning_nanguard.rerun.scene import Scene
@@ -46,13 +42,18 @@ class BundleSaver:
         self._initial_attributes = plain_attributes(model, ModuleState(model))
         self._initial_objects = {name: value for name, value in object_state(model) if isinstance(value, Number)}
 
-    def save(self, report: Incident, scene: Scene, savepoint: Savepoint, patch: Patch | None) -> SavedBundle:
+    def save(self, report: Incident, scene: Scene, savepoint: Savepoint, diagnosis: Diagnosis) -> SavedBundle:
         """Save a step with its report, if its culprit is new. Every rank gets the same answer."""
         culprit, saved = report.culprit, SavedBundle()
         if culprit is None or not self.book.is_first("bundle", cause_of(report)):
             return saved
         # The guilty rank may wait long for its disk, so each use of that goes through `run_on`.
-        ranks, packed = self.ranks, None
+        ranks, packed, patch = self.ranks, None, diagnosis.patch
+        more = {
+            "ranks": ranks.size,
+            "sharding": describe_sharding(scene.model, ranks) if scene.model.is_sharded else None,
+            "spike": _spike_of(diagnosis.finding) if isinstance(diagnosis.finding, SpikeFinding) else None,
+        }
         try:
             marks = ranks.run_on(culprit.rank, partial(self.plan, scene))
             packed = None if marks is None else self.pack(report, scene, savepoint, marks)
@@ -61,7 +62,9 @@ class BundleSaver:
 
         def write_files() -> SavedBundle:
             try:
-                written = saved if packed is None else self.write(packed, report, scene)
+                written = (
+                    saved if packed is None else self.write(packed.contents | more, packed.left_out, report, scene)
+                )
             except Exception as error:
                 written = SavedBundle(error=f"{error!s:.300}")
             return replace(written, apply_command=self._save_patch(patch, written.path, report)) if patch else written
@@ -111,17 +114,23 @@ class BundleSaver:
         contents = pack(scene, report, savepoint.buffers.values(), attributes, objects, left_out, marks)
         return _Packed(contents, left_out)
 
-    def write(self, packed: _Packed, report: Incident, scene: Scene) -> SavedBundle:
+    def write(self, contents: dict[str, Any], left_out: list[str], report: Incident, scene: Scene) -> SavedBundle:
         """Write a packed bundle, and work out the command that replays it."""
-        (contents, left_out), model, ranks = packed, scene.model, self.ranks
-        loss_fn = scene.step.function if contents["step"]["kind"] == "loop" else None
-        contents["step"]["model_global"] = loss_fn and global_name_of(model.user_module, loss_fn)
+        module, function, ranks = scene.model.user_module, scene.step.function, self.ranks
+        contents["step"] |= {
+            "model_global": global_name_of(module, function),
+            "function": getattr(function, "__name__", None),
+            "tensors_around": tensors_around(function) if contents["step"]["kind"] == "loop" else {},
+        }
         stem = f"step-{report.global_step}" + (f"-rank-{ranks.rank}" if ranks.size > 1 else "")
         path = self.folder.save_bundle(contents, stem)
-        factory = factory_to_complete(contents, model.user_module) if loss_fn is None else ()
-        command = replay_command(path, model.user_module, loss_fn, needs_factory=bool(factory))
-        if loss_fn is not None:
-            factory = functions_to_complete(command, model.user_module, scene.suspect.extent is not Extent.WHOLE_STEP)
-        return SavedBundle(
-            path, command, factory, has_weights=contents["weights"] is not None, left_out=tuple(left_out[:9])
-        )
+        command = replay_command(path, contents, module, function)
+        return SavedBundle(path, command, has_weights=contents["weights"] is not None, left_out=tuple(left_out[:9]))
+
+
+def _spike_of(finding: SpikeFinding) -> dict[str, Any]:
+    """Return a spike's figures on the scale of its one batch, which is all that a bundle replays."""
+    spike, replayed = finding.spike, finding.replayed
+    scale = replayed / spike.value if replayed and spike.value > 0 else 1.0
+    is_measured = finding.is_sure and replayed is not None and replayed > spike.limit * scale
+    return {"name": spike.name, "usual": spike.usual * scale, "limit": spike.limit * scale, "is_measured": is_measured}

@@ -1,5 +1,6 @@
 """What the checks found, in a form that ranks can exchange."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, get_args
@@ -33,6 +34,8 @@ class Spike(NamedTuple):
     name: str
     value: float
     usual: float
+    limit: float = math.nan
+    """The highest value that would have passed."""
 
 
 class Sign(NamedTuple):

@@ -1,16 +1,19 @@
 """The figures of a run's latest steps: the run-up to a failure, and whether the loss has grown."""
 
 import math
+import re
 import statistics
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.ranks import Ranks
 
 STEPS = 2000
 STEPS_WITH_NORMS = 64
@@ -63,11 +66,31 @@ class RunUp:
         for column, record in enumerate(records):
             for parameter, norm in zip(record.parameters, record.norms, strict=True):
                 if id(parameter) not in rows:
-                    name = model.name_of(parameter)
-                    rows[id(parameter)] = layers.setdefault(model.owner_of(name) or name, [0.0] * len(records))
+                    rows[id(parameter)] = layers.setdefault(_layer_of(parameter, model), [0.0] * len(records))
                 row = rows[id(parameter)]
                 row[column] = math.hypot(row[column], norm)
         return cls([r.step for r in records], [r.loss for r in records], [r.learning_rate for r in records], layers)
+
+    def over_shards(self, model: ModelIndex, ranks: Ranks) -> "RunUp":
+        """Return the norms of whole layers, where each rank has measured its own shards."""
+        shares = {_layer_of(p, model): model.shard_count(p) / ranks.size for p in model.parameters.values()}
+        own = [self.layers.get(name, [0.0] * len(self.steps)) for name in shares]
+        squares = torch.tensor(own, dtype=torch.float64, device=ranks.device).square()
+        totals = ranks.sum_on_device(squares * squares.new_tensor(list(shares.values())).unsqueeze(1)).sqrt().tolist()
+        return replace(self, layers={name: norms for name, norms in zip(shares, totals, strict=True) if any(norms)})
+
+    def grown_most(self) -> tuple[str, float, float] | None:
+        """Return the block whose gradient grew by the largest factor in the bad step, with its usual and last norm."""
+        blocks: dict[str, list[list[float]]] = {}
+        for name, norms in self.layers.items():
+            numbered = re.match(r"(.*?\.)?\d+(?=\.|$)", name)  # such as model.layers.7
+            blocks.setdefault(numbered[0] if numbered else name, []).append(norms)
+        found = []
+        for name, layers in blocks.items():
+            *earlier, last = (math.hypot(*column) for column in zip(*layers, strict=True))
+            if earlier and last > (usual := statistics.median(earlier)) > 0:
+                found.append((name, usual, last))
+        return max(found, key=lambda block: block[2] / block[1], default=None)
 
     def trend(self) -> Trend | None:
         """Sum the good steps up, if there are enough of them."""
@@ -82,6 +105,11 @@ class RunUp:
         first = min(onsets, key=lambda name: (onsets[name], -self.layers[name][good - 1]))
         norms = self.layers[first][:good]
         return Trend(first, good - onsets[first], (_baseline(norms), norms[-1]), losses, rate)
+
+
+def _layer_of(parameter: Tensor, model: ModelIndex) -> str:
+    name = model.name_of(parameter)
+    return model.owner_of(name) or name
 
 
 def _baseline(norms: list[float]) -> float:
@@ -151,9 +179,12 @@ class History:
             self.records.pop()
         self.data_fault = None
 
-    def run_up(self, bad: Record, model: ModelIndex) -> RunUp:
-        latest = list(islice(reversed(self.records), STEPS_WITH_NORMS))
-        return RunUp.of([*(record for record in reversed(latest) if record.norms), bad], model)
+    def run_up(self, bad: Record, model: ModelIndex, ranks: Ranks) -> RunUp:
+        """Return the figures up to a bad step. Every rank must call this."""
+        latest = list(islice(reversed(self.records), STEPS_WITH_NORMS))[::-1]
+        if model.is_sharded and ranks.size > 1:
+            return RunUp.of([*latest, bad], model).over_shards(model, ranks)
+        return RunUp.of([*(record for record in latest if record.norms), bad], model)
 
     def growth(self, loss: float = math.nan) -> Growth | None:
         """Describe the rise that ends in a step with this loss, or with the last good step."""

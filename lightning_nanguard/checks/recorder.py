@@ -55,7 +55,7 @@ class Recorder:
             rng, position, draw = again.rng, again.position, again.draw
             rng.restore()
         micro = MicroBatch.capture(batch, position, rng, self.copier)
-        micro.step, micro.draw = step, draw
+        micro.step, micro.draw, micro.weight = step, draw, 1.0 if again is None else again.weight
         self.append(window, micro)
         return micro
 

@@ -4,6 +4,7 @@ from collections import deque
 
 from lightning_nanguard.checks.failure import Spike
 
+LOSS, GRADIENT_NORM = "the loss", "the gradient norm"
 HISTORY = 128
 WARM_UP = 50
 # About ten standard deviations for normal noise, and wider by itself where the tail is heavy.
@@ -23,25 +24,26 @@ class SpikeDetector:
         """Return the spike among these values, if any. After ``tolerance`` in a row, the new level is normal."""
         self.new_normal = None
         for name, value in values.items():
-            if (usual := self.exceeded_median(name, value)) is not None:
+            if (spike := self.spike_in(name, value)) is not None:
                 if self.in_a_row < tolerance:
                     self.in_a_row += 1
-                    return Spike(name, value, usual)
+                    return spike
                 self.history.clear()
-                self.new_normal = Spike(name, value, usual)
+                self.new_normal = spike
         self.in_a_row = 0
         for name, value in values.items():
             self.history.setdefault(name, deque(maxlen=HISTORY)).append(value)
         return None
 
-    def exceeded_median(self, name: str, value: float) -> float | None:
-        """Return the usual level of a figure, if this value of it is a spike."""
+    def spike_in(self, name: str, value: float) -> Spike | None:
+        """Return the spike that this value of a figure is, if it is one."""
         recent = sorted(self.history.get(name, ()))
         if len(recent) < WARM_UP:
             return None
         median, high = recent[len(recent) // 2], recent[len(recent) * 9 // 10]
         spread = max(high - median, abs(median) / 8)
-        return median if spread > 0 and value > median + THRESHOLD * spread else None
+        limit = median + THRESHOLD * spread
+        return Spike(name, value, median, limit) if spread > 0 and value > limit else None
 
     def state_dict(self) -> dict[str, list[float]]:
         return {name: list(values) for name, values in self.history.items()}

@@ -131,9 +131,12 @@ class StepCheck:
             failure = merge_failures(self.host.ranks.gather(own))
         if forced is not None:
             reading.grad_norm, reading.scale = forced.grad_norm, forced.loss_scale
-            if failure is None and not forced.was_applied:  # only the framework saw the gradients
+            has_overflowed = (
+                not math.isfinite(forced.grad_norm) if forced.was_applied is None else not forced.was_applied
+            )
+            if failure is None and has_overflowed:
                 return Failure(sign=Sign("gradient"), index=len(window) - 1, may_be_calibration=True)
-            failure = failure and replace(failure, was_applied=forced.was_applied)
+            failure = failure and replace(failure, was_applied=bool(forced.was_applied))
         if failure is None:
             for micro, norms in zip(window, reading.input_norms, strict=True):
                 if not math.isfinite(sum(norms)):

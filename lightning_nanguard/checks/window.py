@@ -56,6 +56,8 @@ class MicroBatch:
     loaded: Loaded | None = None
     carried: frozenset[str] = frozenset()
     """The paths that hold an earlier output of the model, and no data."""
+    weight: float = 1.0
+    """Of its gradients, where a repair leaves out some ranks."""
     has_raised: bool = False
     input_paths: list[str] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)

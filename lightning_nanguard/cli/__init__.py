@@ -2,26 +2,21 @@
 
 import argparse
 import io
-import json
 import os
 import sys
-import traceback
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from typing import Any
 
-from lightning_nanguard.base import text
 from lightning_nanguard.base.version import __version__
+from lightning_nanguard.cli.report import inspect, report
+from lightning_nanguard.cli.status import COULD_NOT_RUN, fail
 from lightning_nanguard.options import PRECISIONS
-from lightning_nanguard.reporting.tally import Group, Tally, offenders
-
-SUCCESS, STILL_FAILS, COULD_NOT_RUN = 0, 1, 2
-MAX_PROBLEMS = 100
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     arguments = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper) and arguments.run in (_report, _replay):
+    if isinstance(sys.stdout, io.TextIOWrapper) and arguments.run is not _run:
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack the characters of the user's names
     try:
         return arguments.run(arguments)
@@ -29,21 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
         return COULD_NOT_RUN
     except Exception as error:
-        message = text.printable(" ".join(_describe(error).split()))
-        if arguments.run is not _run and arguments.json:
-            print(json.dumps({"status": "error", "error": message}))
-        print(f"nanguard: {message}", file=sys.stderr)
-        return COULD_NOT_RUN
-
-
-def _describe(error: Exception) -> str:
-    """Word an error. The guard's own explain themselves; any other gets its type and the line that raised it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    is_own = frames[-1].filename.startswith(os.path.dirname(os.path.dirname(__file__)) + os.sep)
-    if isinstance(error, OSError) or (is_own and isinstance(error, ValueError)):
-        return str(error)
-    frame = next((frame for frame in reversed(frames[2:]) if "-packages" not in frame.filename), frames[-1])
-    return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {error}"
+        return fail(error, arguments.run is not _run and arguments.json)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -61,41 +42,63 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     run.add_argument("--options", metavar="FILE", help="a YAML file of the guard's options")
-    run.add_argument("--trace", action="store_true", help="trace each step of a plain loop: slower, but sees its loss")
+    run.add_argument("--trace", action="store_true", help="slower, but sees a loop's own loss, and inference")
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="the script and its arguments")
     run.set_defaults(run=_run)
 
     about = "sum up a run's incidents by culprit"
-    report = commands.add_parser("report", help=about, description=f"{about.capitalize()}.")
-    report.add_argument(
-        "path", nargs="?", default=".", help="an incidents.jsonl, or a folder or URL to search for them"
-    )
-    report.set_defaults(run=_report)
+    summary = commands.add_parser("report", help=about, description=f"{about.capitalize()}.")
+    summary.add_argument("path", nargs="?", default=".", help="an incidents.jsonl, or a folder or URL to search")
+    formats = summary.add_mutually_exclusive_group()
+    formats.add_argument("--markdown", action="store_true", help="print it for a bug tracker, without your data")
+    summary.set_defaults(run=report)
 
+    replay = _add_replay(commands)
+
+    about = "list the non-finite tensors of a checkpoint"
+    inspection = commands.add_parser(
+        "inspect",
+        help=about,
+        description=f"{about.capitalize()}. No code from the file is run.",
+        epilog="Exit code: 0 if there are none, 1 if there are some, 2 if it can't be read.",
+    )
+    inspection.add_argument("file", help="a Lightning, torch, safetensors or torch.distributed.checkpoint checkpoint")
+    inspection.set_defaults(run=inspect)
+    for command in (formats, replay, inspection):
+        command.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _add_replay(commands: Any) -> argparse.ArgumentParser:
     replay = commands.add_parser(
         "replay",
         help="run a saved failure again with today's code",
         description="Run a saved failure again with today's code. MODULE is a module's name or the path of a .py file. "
-        "It is imported, so a script must keep its training under `if __name__ == '__main__':`.",
+        "It is imported, so use --run for a script that trains outside `if __name__ == '__main__':`.",
         epilog="Exit code: 0 if the step is fixed, 1 if it still fails, 2 if it could not run.",
     )
     replay.add_argument("bundle", help="the path or URL of a .bundle file")
-    replay.add_argument(
+    source = replay.add_mutually_exclusive_group(required=True)
+    source.add_argument(
         "--model",
-        required=True,
         metavar="MODULE:NAME",
         help="a class, which is built with its saved hyperparameters, a function that returns a model, or a model",
     )
-    replay.add_argument(
-        "--loss", metavar="MODULE:NAME", help="for a plain loop: a function of (batch) or of (model, batch)"
+    source.add_argument(
+        "--run",
+        dest="script",
+        nargs=argparse.REMAINDER,
+        help="last of all: SCRIPT ARGS, or -m MODULE ARGS. It runs up to its first training step, and ends there",
     )
+    replay.add_argument(
+        "--loss", metavar="MODULE:NAME", help="for a plain loop: a function of (batch) or (model, batch)"
+    )
+    replay.add_argument("--weights", metavar="CHECKPOINT", help="for a sharded model's bundle, which has none")
     replay.add_argument("--precision", choices=PRECISIONS, help="replay in this precision, and not the run's")
     replay.add_argument("--pdb", action="store_true", help="stop in the debugger just before the guilty op")
     replay.set_defaults(run=_replay)
-    for command in (report, replay):
-        command.add_argument("--json", action="store_true", help="print JSON")
-    return parser
+    return replay
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -107,72 +110,7 @@ def _run(arguments: argparse.Namespace) -> int:
     return run(command, arguments.is_module, arguments.options, arguments.trace)
 
 
-def _report(arguments: argparse.Namespace) -> int:
-    from lightning_nanguard.reporting.files import find_journals
-
-    runs: dict[str, list[Group]] = {}
-    problems: list[str] = []
-    for folder, entries in find_journals(arguments.path).items():
-        tally = Tally(keeps_steps=True)
-        for entry in entries:
-            if not isinstance(entry, str):
-                tally.add(entry)
-            elif len(problems) < MAX_PROBLEMS:
-                problems.append(entry)
-        runs[folder] = tally.groups()
-    total = sum(group.count for groups in runs.values() for group in groups)
-    if problems and not total:
-        raise ValueError(f"Found no incident. {problems[0]}.")
-    for problem in problems[:5]:
-        print(f"nanguard: left out {text.printable(problem)}.", file=sys.stderr)
-    if arguments.json:
-        culprits = [
-            {
-                "run": run,
-                "count": g.count,
-                "steps": g.steps,
-                "samples": sorted(g.samples),
-                "sample_ids": list(g.sample_ids),
-                "first": g.first.to_dict(),
-            }
-            for run, groups in runs.items()
-            for g in groups
-        ]
-        print(json.dumps({"incidents": total, "culprits": culprits, "unreadable": problems}))
-        return SUCCESS
-    print(text.count(total, "incident"))
-    for folder, groups in runs.items():
-        _print_run(folder, groups)
-    return SUCCESS
-
-
-def _print_run(folder: str, groups: list[Group]) -> None:
-    print(f"\nIn {text.printable(folder)}:")
-    for group in groups:
-        print(f"  {group}, steps {group.steps[0]} to {group.steps[-1]}")
-        if group.samples:
-            print(f"{'':>10}{offenders(group.samples, 1000)}")
-    for group in groups:
-        print(f"\n{group.first}")
-
-
 def _replay(arguments: argparse.Namespace) -> int:
-    from lightning_nanguard.bundles.format import load
-    from lightning_nanguard.bundles.references import build_loss, build_model
-    from lightning_nanguard.offline import replay_loaded
+    from lightning_nanguard.cli.replay import replay
 
-    # The user's code may print, and JSON needs stdout to itself.
-    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        bundle = load(arguments.bundle)
-        model, is_built_from_class = build_model(arguments.model, bundle)
-        loss_fn = arguments.loss and build_loss(arguments.loss, model, bundle)
-        incident = replay_loaded(bundle, model, loss_fn, arguments.pdb, arguments.precision, is_built_from_class)
-    if arguments.json:
-        print(
-            json.dumps({"status": "still_fails" if incident else "fixed", "incident": incident and incident.to_dict()})
-        )
-    elif incident is None:
-        print("The step is finite now.")
-    elif not arguments.pdb:
-        print(incident)
-    return SUCCESS if incident is None else STILL_FAILS
+    return replay(arguments)

@@ -20,11 +20,13 @@ from lightning_nanguard.options import Options, read_options
 NOTHING_GUARDED = (
     "nanguard: the script has ended, and NOTHING was guarded: this process made no step with a torch.optim optimizer "
     "that the guard could see. If the script starts other processes to train, guard those, as in "
-    "`torchrun -m lightning_nanguard run train.py`."
+    "`torchrun -m lightning_nanguard run train.py`. If it only runs a model, use `nanguard run --trace`."
 )
 
 
-def run(command: Sequence[str], is_module: bool, options_file: str | None, trace: bool) -> int:
+def run(
+    command: Sequence[str], is_module: bool, options_file: str | None, trace: bool, expects_training: bool = True
+) -> int:
     """Run a script or module with its arguments, and return its exit status, unless it raises ``SystemExit``."""
     target = command[0] if is_module or os.path.isfile(command[0]) else _on_path(command[0])
     setting = os.environ.get("NANGUARD", "")
@@ -39,7 +41,7 @@ def run(command: Sequence[str], is_module: bool, options_file: str | None, trace
     # Lightning's entry point reads this, also in the processes that a Trainer starts.
     os.environ["NANGUARD"] = "1" if options_file is None else os.path.abspath(os.path.expanduser(options_file))
     try:
-        with _guarded(options, trace):
+        with _guarded(options, trace, expects_training):
             _run_as_main(target, is_module)
     except Exception as error:
         sys.excepthook(type(error), _without_launcher(error), error.__traceback__)
@@ -77,16 +79,15 @@ def _without_launcher(error: Exception) -> Exception:
 
 
 @contextmanager
-def _guarded(options: Options, trace: bool) -> Iterator[None]:
+def _guarded(options: Options, trace: bool, expects_training: bool) -> Iterator[None]:
     """Guard whatever trains in a block. No library is imported before the script, which may set variables first."""
-    guarded_something: list[Callable[[], bool]] = []
+    watches: list[Any] = []
     with ExitStack() as stack:
 
         def watch_optimizers(torch: ModuleType) -> None:
             from lightning_nanguard.cli.optimizers import ScriptOptimizers
 
-            watch = stack.enter_context(ScriptOptimizers(options, trace))
-            guarded_something.append(lambda: watch.has_guarded)
+            watches.append(stack.enter_context(ScriptOptimizers(options, trace)))
 
         def guard_trainers(module: Any) -> None:
             def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +108,7 @@ def _guarded(options: Options, trace: bool) -> Iterator[None]:
             has_ended_well = not end.code
             raise
         finally:
-            if has_ended_well and not any(has_guarded() for has_guarded in guarded_something):
+            if expects_training and has_ended_well and not any(watch.has_guarded for watch in watches):
                 print(NOTHING_GUARDED, file=sys.stderr)
 
 

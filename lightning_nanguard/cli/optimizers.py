@@ -2,7 +2,6 @@
 
 import os
 import sys
-import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,8 +12,11 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_nanguard._compat.frames import is_called_by_lightning
 from lightning_nanguard._compat.patching import do_nothing, wrapped_everywhere
 from lightning_nanguard._compat.torch import running_node
+from lightning_nanguard.adapters.watch.errors import speaks_of_nan
+from lightning_nanguard.adapters.watch.inference import InferenceTrace
 from lightning_nanguard.adapters.watch.listener import Listener
 from lightning_nanguard.adapters.watch.patches import knowing_loaders
 from lightning_nanguard.base.graphs import nodes_behind
@@ -27,7 +29,6 @@ from lightning_nanguard.rerun.sandbox import is_replaying
 MAX_WATCHES = 100
 """Each costs a search through the live objects."""
 MAX_RETURNS = 2
-_LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
 
 
 class _ByHand(Optimizer):
@@ -63,6 +64,8 @@ class ScriptOptimizers(ExitStack):
         self.callback(register_optimizer_step_pre_hook(self._on_step).remove)
         self._without_optimizer = self.enter_context(ExitStack())
         self._without_optimizer.enter_context(wrapped_everywhere(torch.Tensor, "backward", self._on_backward))
+        self._inference = self._without_optimizer.enter_context(InferenceTrace()) if trace else None
+        self.push(self._end_inference)
 
     @property
     def _listener(self) -> Listener | None:
@@ -70,7 +73,13 @@ class ScriptOptimizers(ExitStack):
 
     @property
     def has_guarded(self) -> bool:
+        if self._inference is not None and self._inference.calls and not self._watches:
+            return True
         return self._steps + self._ledger.steps > 0 or session.guards_made > self._guards_before + self._watches
+
+    def _end_inference(self, error_type: type | None, error: BaseException | None, *_: Any) -> None:
+        if self._inference is not None and not self._watches:
+            self._inference.end(error)
 
     def _on_backward(self, original: Callable[..., None], loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         """Guard the parameters of the first backward pass, while the script has made no optimizer."""
@@ -78,6 +87,8 @@ class ScriptOptimizers(ExitStack):
             torch.compiler.is_compiling() or is_replaying() or running_node() or os.getpid() != self._process
         )
         if is_scripts and self._by_hand is None:
+            if self._inference is not None:
+                self._inference.close()
             leaves = (getattr(node, "variable", None) for node in nodes_behind(loss))
             if parameters := [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]:
                 self._by_hand = _ByHand(parameters, {})
@@ -97,9 +108,8 @@ class ScriptOptimizers(ExitStack):
             self._by_hand = None
             self._close(None)
         listener = self._listener
-        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
         is_inner = listener is not None and listener.thread.is_busy and not listener.is_closed
-        if is_inner or os.getpid() != self._process or any(name.startswith(_LIGHTNING) for name in callers):
+        if is_inner or os.getpid() != self._process or is_called_by_lightning():
             return
         if listener is None or listener.is_closed:
             self._watch([optimizer])
@@ -132,3 +142,5 @@ class ScriptOptimizers(ExitStack):
             if error is not None:
                 listener.explain(error)
             listener.close(has_returned=error_type in (None, SystemExit))
+        elif isinstance(error, Exception) and not self.trace and not self.has_guarded and speaks_of_nan(error):
+            console.say("NaNGuard: this script has not trained. `nanguard run --trace` finds a NaN at inference.")

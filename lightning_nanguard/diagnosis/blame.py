@@ -140,7 +140,9 @@ def singularity(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | Non
         return _blaming(diagnosis, "code", "The step itself brings the value in")
     is_at_pole = trail is not None and trail.symptom in ("zero", "tiny", "negative")
     is_huge = Birth(origin).has_huge_operand or (trail is not None and any(abs(end.value) > 1e4 for end in trail.ends))
-    if origin.source != "op" or (is_huge and not is_at_pole):
+    is_exact_zero = trail is not None and trail.symptom == "zero" and trail.event is None
+    may_be_precision = diagnosis.uses_half and variations.scene.model.is_sharded and not is_exact_zero  # it is untested
+    if origin.source != "op" or (is_huge and not is_at_pole) or may_be_precision:
         return None
     others = variations.other_batches if not variations.scene.has_trained else None
     also = f", as in {others.failed} of {others.total} other batches" if others and others.failed else ""

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.tensors import Kind, comparable, describe, first_index_of, nonfinite
-from lightning_nanguard.checks.failure import LargestGradient, Poison
+from lightning_nanguard.checks.failure import LargestGradient, Poison, Spike
 from lightning_nanguard.checks.window import NotKept
 from lightning_nanguard.incident import Blame, Phase
 from lightning_nanguard.rerun.replay import Reach
@@ -129,7 +129,29 @@ class CompiledFinding:
     key: str = "torch.compile"
 
 
-Finding = CompiledFinding | UpdateFinding | TracedFinding | InputFinding | NormFinding | StateFinding
+@dataclass(frozen=True)
+class SpikeFinding:
+    """The batch that stands out in a step whose loss or gradient norm jumped."""
+
+    spike: Spike
+    figure: str
+    """By which it stands out. Where that is not the one that jumped, it is only the likeliest batch."""
+    value: float
+    runner_up: float | None
+    """The highest among the step's other batches, on any rank."""
+    block: tuple[str, float, float] | None = None
+    """The one whose gradient grew most, with its usual norm and this step's."""
+    replayed: float | None = None
+    """The figure that jumped, as a replay of this batch alone gives it."""
+    phase: Phase = "spike"
+    key: str = "spike"
+
+    @property
+    def is_sure(self) -> bool:
+        return self.figure == self.spike.name or self.runner_up is None
+
+
+Finding = SpikeFinding | CompiledFinding | UpdateFinding | TracedFinding | InputFinding | NormFinding | StateFinding
 
 
 class RowBasis(Enum):

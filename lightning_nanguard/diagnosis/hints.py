@@ -261,6 +261,8 @@ STATE_HINTS = {
     "initial": "It was non-finite before any update. Resume from a sound checkpoint, or with a fresh optimizer.",
     "compiled": "A replay, which is in eager mode, is finite. Fused kernels round differently and draw other random "
     "numbers. Run this part without torch.compile, or narrow it down with torch.compiler.disable.",
+    "spike": "Look at this batch: `load_batch` reads it from the bundle. If it is ordinary and spikes keep coming, "
+    "lower the learning rate or clip the gradients.",
     "grad_norm": "The squares of this gradient overflow, so clipping would zero every gradient and Adam's second "
     "moment would become Inf. Normalise or clamp the inputs of this layer.",
     "learning_rate": "The schedule gave a non-finite rate, often by dividing by a phase of 0 steps. Make every phase "

@@ -45,7 +45,7 @@ def with_insight(diagnosis: Diagnosis, replayer: Replayer, is_diverging: bool = 
         return _of_stored_value(diagnosis, origin, scene.model)
     if origin is not None and (of_input := _of_computed_mask(diagnosis, origin, replayer.scene)):
         return of_input
-    if not isinstance(finding, TracedFinding | NormFinding) or scene.model.is_sharded:
+    if not isinstance(finding, TracedFinding | NormFinding):
         return diagnosis
     diagnosis = replace(diagnosis, has_insight=True, is_diverging=is_diverging)
     if origin is not None:
@@ -103,7 +103,7 @@ def _with_trail(diagnosis: Diagnosis, origin: Origin, replayer: Replayer) -> Dia
     if trail is None:
         return diagnosis
     is_finite = False
-    if trail.event is not None or trail.symptom == "large":
+    if (trail.event is not None or trail.symptom == "large") and not replayer.scene.model.is_sharded:
         wide = replayer.run(Request(in_float64=True))
         is_finite = wide.passed and all(attempt.is_faithful for attempt in wide.by_rank)
     # Equal values cancel in any precision, and that is no fault of rounding.

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from lightning_nanguard.base import batches
 from lightning_nanguard.base.tensors import nonfinite_kind
+from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.diagnosis.findings import Diagnosis, InputFinding, RowBasis, Rows, TracedFinding
 from lightning_nanguard.diagnosis.inputs import diagnose_input
 from lightning_nanguard.diagnosis.loader import with_loader_examined
@@ -14,15 +15,20 @@ from lightning_nanguard.rerun.replayer import Replayer
 _TASK = "finish a diagnosis"
 
 
+def drawn_for(micro: MicroBatch) -> tuple[int | str, ...]:
+    """Return the dataset's index of every sample in a batch, where the loader has told them."""
+    draw = micro.with_samples.draw
+    return () if draw is None or draw.indices is None else tuple(map(plain_index, draw.indices))
+
+
 def with_live_trace(replayer: Replayer, replayed: Diagnosis) -> Diagnosis:
     """Prefer the op that the live step was seen to fail at, where a replay of the model's calls has missed it."""
     scene = replayer.scene
 
     def from_trace() -> Diagnosis | None:
         trace = next((micro.live_trace for micro in scene.window[scene.index :] if micro.live_trace is not None), None)
-        draw = scene.suspect.with_samples.draw
-        drawn = () if draw is None or draw.indices is None else tuple(map(plain_index, draw.indices))
-        return trace and replace(diagnosis_of(trace, replayer), rows=Rows(RowBasis.OUTSIDE_CALL, drawn=drawn))
+        rows = Rows(RowBasis.OUTSIDE_CALL, drawn=drawn_for(scene.suspect))
+        return trace and replace(diagnosis_of(trace, replayer), rows=rows)
 
     live = min(filter(None, replayer.ask_each(_TASK, from_trace)), key=precedence, default=None)
     if live is None or not isinstance(live.finding, TracedFinding):

@@ -77,7 +77,8 @@ def find_switch(replayer: Replayer, op_names: frozenset[str], module: str | None
 
 def passes_in_float32(replayer: Replayer) -> bool:
     """Say whether the step is finite with the whole model in float32."""
-    return replayer.scene.model.root is not None and replayer.run(Request(change=_all_in_float32)).passed
+    model = replayer.scene.model
+    return model.root is not None and not model.is_sharded and replayer.run(Request(change=_all_in_float32)).passed
 
 
 def _smallest_module(replayer: Replayer, change: Callable[..., Any], name: str | None) -> str | None:

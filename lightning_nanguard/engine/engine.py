@@ -16,6 +16,7 @@ from lightning_nanguard.base.model import is_third_party
 from lightning_nanguard.base.step import Position, Step
 from lightning_nanguard.checks.failure import Failure
 from lightning_nanguard.checks.window import MicroBatch, Window
+from lightning_nanguard.engine.first_step import hand_over, is_diverted
 from lightning_nanguard.engine.responder import Responder
 from lightning_nanguard.engine.rollbacks import Rollbacks
 from lightning_nanguard.engine.update import Progress, Update
@@ -74,6 +75,7 @@ class Engine:
         self._last_metrics: SavedMetrics | None = None
         """From the start of the last update, while no evaluation or repair can have changed one unseen."""
         self._figures: dict[str, float] = {}
+        self._is_diverted = is_diverted()
         self._host.publish(self._scalars, is_news=run.ledger.bad_steps > 0)
         for repair in self._repairs:
             repair.apply()
@@ -117,6 +119,8 @@ class Engine:
 
         ``step`` is its own, where that differs from batch to batch. A batch from ``retry`` is passed as ``again`` too.
         """
+        if self._is_diverted:
+            hand_over(self._host, step)
         update = self._update = self._update or self._new_update()
         if update.progress is Progress.ALLOWED:
             update.evaluate_again()
@@ -124,10 +128,14 @@ class Engine:
             update.savepoint.save_model(with_lists=self._responder.repairs.run_steps_again)
         self._batch = self._recorder.add_batch(update.window, batch, step, again)
 
-    def record_loss(self, loss: Tensor) -> None:
-        """Record a loss just before its backward pass."""
+    def record_loss(self, loss: Tensor, source: Tensor | None = None) -> None:
+        """Record a loss just before its backward pass. If it is a scaled copy, that pass starts at ``source``."""
         if self._update is not None and self._update.window:  # else it is a backward pass outside any step
             self._recorder.add_loss(self._update.window, loss)
+            if (weight := self._update.window[-1].weight) != 1 and (
+                source := loss if source is None else source
+            ).requires_grad:
+                source.register_hook(lambda gradient: gradient * weight)
 
     def record_gradients(self) -> None:
         """Record the gradients after a backward pass that the optimizer's step may not follow at once."""
@@ -168,7 +176,7 @@ class Engine:
         update.optimizer, update.is_step = optimizer, optimizer is not None or forced is not None
         optimizers = self._host.optimizers
         update.number = optimizers.index(optimizer) if optimizer in optimizers else -1
-        if forced is None and (self._host.is_stopped or update.is_obsolete):
+        if (forced is None or forced.was_applied is None) and (self._host.is_stopped or update.is_obsolete):
             update.enter(Progress.VETOED)
             return Verdict(False)
         if not update.window:

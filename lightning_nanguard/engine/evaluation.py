@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_nanguard.base import batches
 from lightning_nanguard.base.batch_copies import BatchCopier
@@ -24,14 +24,17 @@ from lightning_nanguard.checks.failure import Failure, Sign
 from lightning_nanguard.checks.norms import Norms, read
 from lightning_nanguard.checks.window import MicroBatch, make_room
 from lightning_nanguard.diagnosis.book import FaultBook
-from lightning_nanguard.diagnosis.findings import Unknown
+from lightning_nanguard.diagnosis.findings import Diagnosis, TracedFinding, Unknown
 from lightning_nanguard.diagnosis.investigator import Investigator
 from lightning_nanguard.incident import Check, Incident, Stage, cause_of
 from lightning_nanguard.options import Options
+from lightning_nanguard.reporting import console
 from lightning_nanguard.reporting.reporter import Reporter
 from lightning_nanguard.reporting.wording import incident_of
+from lightning_nanguard.rerun.replay import Attempt, Reach
 from lightning_nanguard.rerun.replayer import Replayer
 from lightning_nanguard.rerun.scene import Scene
+from lightning_nanguard.rerun.tracing.tracer import Tracer
 
 
 class Output(NamedTuple):
@@ -127,3 +130,15 @@ class Evaluation:
     def forget_batches(self) -> None:
         """Free the copy of the last good batch at the end of a pass."""
         self._good = None
+
+
+def report_inference(tracer: Tracer, tensor: Tensor, reach: Reach, call: int, error: Exception | None) -> None:
+    """Show the report on a tensor that a live trace has followed, outside any run."""
+    result = Attempt()
+    result.blame("prediction", reach, [tensor], tracer)
+    diagnosis = Diagnosis(unknown=Unknown.NOT_TRACED)
+    if result.origin is not None and result.origin.root.source != "unseen":
+        diagnosis = Diagnosis(TracedFinding(result.origin, reach, result.masks))
+    failure = Failure(sign=Sign("prediction", nonfinite_kind(tensor), reach.name), index=0)
+    case = Case(position=Position(0, 0, call), stage="predict", failure=failure, error=error, diagnosis=diagnosis)
+    console.show(incident_of(case, ModelIndex(nn.Module())))

@@ -1,5 +1,6 @@
 """Finding out what is wrong with a step or with the state, and opening a case for it."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -9,10 +10,12 @@ from lightning_nanguard.base.model import is_third_party, parameters_of
 from lightning_nanguard.base.step import Position
 from lightning_nanguard.case import Case
 from lightning_nanguard.checks.failure import Failure, Poison, Sign
+from lightning_nanguard.checks.history import RunUp
 from lightning_nanguard.checks.poison import find_poison
 from lightning_nanguard.checks.reading import Reading
-from lightning_nanguard.checks.spikes import SpikeDetector
+from lightning_nanguard.checks.spikes import GRADIENT_NORM, LOSS, SpikeDetector
 from lightning_nanguard.checks.start import damaged_moments, infinite_parameters
+from lightning_nanguard.diagnosis.book import is_worth_a_replay
 from lightning_nanguard.diagnosis.experiments import (
     are_weights_at_fault,
     diagnose_update,
@@ -25,6 +28,7 @@ from lightning_nanguard.diagnosis.experiments import (
 from lightning_nanguard.diagnosis.findings import Diagnosis, InputFinding, Unknown, diagnose_poison
 from lightning_nanguard.diagnosis.insights import with_state_insight
 from lightning_nanguard.diagnosis.investigator import Investigator
+from lightning_nanguard.diagnosis.spikes import locate_spike
 from lightning_nanguard.engine.rollbacks import Rollbacks
 from lightning_nanguard.engine.update import StepError, Update
 from lightning_nanguard.incident import NonFiniteError
@@ -79,6 +83,8 @@ class Examiner:
             parameters=host.parameters_in_step(update.optimizer) or list(host.model.parameters.values()),
             with_gradient=[] if update.reading is None else list(map(host.model.name_of, update.reading.parameters)),
             backward=host.backward_in_replay,
+            metrics=update.savepoint.metrics.metrics,
+            setting=nullcontext if host.zero is None else host.zero.bypassed,
             rewind=update.savepoint.rewind_for_replay,
             snapshots=self.run.snapshots.kept,
             raised=raised and type(raised.error),
@@ -109,7 +115,7 @@ class Examiner:
             # One rollback gets its chance before a shift is taken as the new normal.
             tolerance = min(options.patience, options.max_consecutive_skips - 1)
             detector = self.run.ledger.spikes.setdefault(update.number, SpikeDetector())
-            spike = detector.judge({"the loss": reading.loss, "the gradient norm": reading.grad_norm}, tolerance)
+            spike = detector.judge({LOSS: reading.loss, GRADIENT_NORM: reading.grad_norm}, tolerance)
             sign = spike and Sign("spike", spike=spike)
             if detector.new_normal is not None:
                 self.run.reporter.new_normal(detector.new_normal, tolerance, self.host.global_step)
@@ -125,9 +131,7 @@ class Examiner:
             return None
         replayer = self.replayer(update, case.failure.index)
         loss = replayer.leads("test the weights", partial(window_loss, replayer, Request(on_good_batch=True)))
-        return (
-            None if loss is None else self.run.ledger.spikes[case.number].exceeded_median("the loss", loss) is not None
-        )
+        return None if loss is None else self.run.ledger.spikes[case.number].spike_in(LOSS, loss) is not None
 
     def nan_behind(self, update: Update, error: BaseException) -> StepError | None:
         """Return the running batch's error with its cause, if that is a NaN or Inf."""
@@ -162,10 +166,19 @@ class Examiner:
         replayer = self.replayer(update, failure.index)
         if case.poison is not None:
             self._diagnose_poisoned_step(case, case.poison, failure, replayer)
-        elif failure.sign.spike is None:
+        else:
             reproduced = update.error.replay if case.error is not None and update.error is not None else None
-            case.replayer = replayer
+            case.replayer, case.scene = replayer, replayer.scene
             case.diagnosis = self.investigator.diagnose(replayer, failure, reproduced, self.is_diverging())
+
+    def diagnose_spike(self, case: Case, update: Update, failure: Failure, run_up: RunUp) -> None:
+        spike, replayer = failure.sign.spike, self.replayer(update, failure.index)
+        assert spike is not None and update.reading is not None
+        losses = list(zip(update.reading.losses, update.window.loss_owners(), strict=True))
+        may_replay = self.may_replay and is_worth_a_replay(self.run.ledger.book.count("symptom", spike.name))
+        case.diagnosis, index = locate_spike(replayer, spike, losses, run_up, may_replay)
+        case.position = update.window[index].position
+        case.scene = self.replayer(update, index).scene if self.run.options.diagnose else None
 
     def open_state(self, ignore: list[str], upcoming: Position | None) -> Case | None:
         """Return the case of poison that is new. ``upcoming`` is the next batch, or ``None`` if none will come."""

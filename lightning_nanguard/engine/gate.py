@@ -1,8 +1,9 @@
 """The one owner of the optimizer's step, for every host: the veto, closures, retries, errors and lowered rates."""
 
 import inspect
+import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_nanguard.base.host import ForcedStep
 from lightning_nanguard.base.model import parameters_of
 from lightning_nanguard.base.saved import restore_all
 from lightning_nanguard.base.step import Step
+from lightning_nanguard.checks.norms import Norms, read
 from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.engine.engine import Barrier, Engine, Verdict
 from lightning_nanguard.incident import Incident
@@ -36,7 +38,7 @@ class Gate:
     def __init__(self, run: Run, engine: Engine) -> None:
         self._host, self._options, self._rates, self._engine = run.host, run.options, run.ledger.rate_factor, engine
         self._movers = _EarlyMovers()
-        self._verdict = Verdict(True)
+        self.verdict = Verdict(True)
         self._judged: Optimizer | None = None
         self.step_was_skipped = False
         """The one fact that schedulers, loss scales and weight averages go by."""
@@ -80,10 +82,22 @@ class Gate:
         while run_again is not None and not verdict.is_allowed and (window := self._engine.retry()):
             self._run_window(window, run_again)
             verdict = self._engine.before_update(optimizer)
-        self._verdict, self._judged, self.step_was_skipped = verdict, optimizer, not verdict.is_allowed
+        self.verdict, self._judged, self.step_was_skipped = verdict, optimizer, not verdict.is_allowed
         if verdict.is_allowed:
             self._lower_rates()
         return verdict
+
+    def step_engine(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stand in for the step of DeepSpeed's engine, which gets a verdict if it ends a window. ``finish`` follows."""
+        zero = self._host.zero
+        assert zero is not None
+        if not zero.engine.is_gradient_accumulation_boundary():
+            return original(*args, **kwargs)
+        (norms,) = read(Norms(zero.gradients))
+        norm = math.sqrt(self._host.ranks.sum([sum(norm * norm for norm in norms)])[0]) / zero.loss_scale
+        verdict = self.judge(zero.engine.basic_optimizer, forced=ForcedStep(None, norm, zero.loss_scale))
+        with nullcontext() if verdict.is_allowed else zero.vetoed():
+            return original(*args, **kwargs)
 
     def veto_if_bad(self, optimizer: Optimizer) -> Verdict:
         """Judge from inside ``step``, and leave the optimizer's code if the step is bad."""
@@ -102,13 +116,15 @@ class Gate:
         self._restore_rates()
         if not self._engine.has_verdict:
             return None
-        self._host.count_step(self._verdict.is_allowed, self._verdict.has_loss)
+        self._host.count_step(self.verdict.is_allowed, self.verdict.has_loss)
         return self._engine.after_update()
 
     def before_batch(self) -> Incident | None:
         """Get ready for a batch, before any of its hooks. Return the incident if the state was poisoned."""
         self.step_was_skipped = False
         incident = self._engine.barrier(Barrier.BATCH)
+        if self._host.zero is not None:
+            self._host.zero.before_batch()
         if self._host.shows_lowered_rates:
             self._lower_rates()
         return incident

@@ -9,7 +9,7 @@ from lightning_nanguard.base.step import Position
 from lightning_nanguard.bundles.saver import BundleSaver
 from lightning_nanguard.case import Case, Plan, Reason, Remedy
 from lightning_nanguard.checks.failure import Failure
-from lightning_nanguard.checks.history import Record
+from lightning_nanguard.checks.history import Record, RunUp
 from lightning_nanguard.engine.examiner import Examiner
 from lightning_nanguard.engine.rollbacks import Rollbacks
 from lightning_nanguard.engine.update import ROUNDS_PER_BATCH, Retry, Update
@@ -47,7 +47,10 @@ class Responder:
             may_go_ahead = case.is_spike or failure.is_cleaned or self.empty_batches.may_apply(case, update.window)
             if self.options.drops_steps and not may_go_ahead:
                 self.run.recorder.gradients.free(self.host.parameters_in_step(update.optimizer))
-            self.examiner.diagnose_step(case, update, failure)
+            if case.is_spike:
+                self.examiner.diagnose_spike(case, update, failure, self._run_up(case, update))
+            else:
+                self.examiner.diagnose_step(case, update, failure)
             remedy = Remedy(words=_CLEANED) if failure.is_cleaned and not case.is_poisoned else None
             remedy = remedy or self.empty_batches.propose(case, None) or self._propose(case, update)
             if remedy is not None and remedy.window is not None:
@@ -102,10 +105,10 @@ class Responder:
         """Act on a case's plan and report it. Raises :class:`NonFiniteError` if the plan is to give up."""
         assert case.plan is not None
         host, reporter = self.host, self.run.reporter
-        bad = Record(host.global_step, math.nan, 0.0, [], []) if update is None else self.figures_of(update)
-        run_up = self.ledger.histories[case.number].run_up(bad, host.model)
-        # Each rank of a sharded model has its own norms, and the incident must be the same on all.
+        run_up = self._run_up(case, update)
+        # Ranks may have measured before they reduced their gradients, and the incident must be the same on all.
         case.trend = host.ranks.gather(run_up.trend())[0]
+        case.machine = self.run.machines[case.diagnosis.rank] if host.ranks.size > 1 else ""
         word = partial(incident_of, case, host.model, self.options, host.ranks.size)
         if update is not None:
             self.ledger.count_step()
@@ -114,8 +117,8 @@ class Responder:
             elif case.remedies and case.plan.outcome == "warned":
                 update.savepoint.metrics.restore_nonfinite(alone=False)
             # Before any rollback. What only a live trace has shown may lie outside what a bundle holds.
-            if case.replayer is not None and not case.diagnosis.is_from_live_trace and self.options.save_bundles:
-                case.bundle = self.bundles.save(word(), case.replayer.scene, update.savepoint, case.diagnosis.patch)
+            if case.scene is not None and not case.diagnosis.is_from_live_trace and self.options.save_bundles:
+                case.bundle = self.bundles.save(word(), case.scene, update.savepoint, case.diagnosis)
         for remedy in case.remedies:
             remedy.keep()
         if case.plan.restore is not None:
@@ -134,6 +137,10 @@ class Responder:
         if incident.outcome == "stopped":
             host.stop()
         return incident
+
+    def _run_up(self, case: Case, update: Update | None) -> RunUp:
+        bad = Record(self.host.global_step, math.nan, 0.0, [], []) if update is None else self.figures_of(update)
+        return self.ledger.histories[case.number].run_up(bad, self.host.model, self.host.ranks)
 
     def undo(self, update: Update) -> None:
         update.savepoint.restore(self.host.early_moves)

@@ -1,5 +1,6 @@
 """Wiring up the guard for one run, and taking it down again."""
 
+import socket
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,6 +8,9 @@ from typing import Protocol
 
 from torch.optim import Optimizer
 
+from lightning_nanguard._compat.frameworks import is_partitioned
+from lightning_nanguard._compat.fsdp import why_no_reset
+from lightning_nanguard._compat.patching import wrapped
 from lightning_nanguard.base.host import Host
 from lightning_nanguard.checks.device_asserts import BCE_ADVICE, asserting_losses
 from lightning_nanguard.checks.recorder import Recorder
@@ -56,14 +60,19 @@ class Session:
         folder = Folder(options.dirpath or ranks.gather(default_folder)[0])
         reporter = Reporter(ledger, folder, list(sinks), lambda: host.log_step, ranks.rank, bool(options.repairs))
         recorder = Recorder(host, bool(options.diagnose), reporter.batch_limit, reporter.buffer_not_undone)
-        is_sharded = options.diagnose == "auto" and ranks.any(model.is_sharded)
-        why_no_replay = Unknown.SHARDED if is_sharded else None if options.diagnose else Unknown.NOT_ASKED
+        why_no_replay = None if options.diagnose else Unknown.NOT_ASKED
+        if options.diagnose and (reason := _why_unsafe_to_replay(host, options)):
+            why_no_replay = Unknown.SHARDED
+            reporter.announce("no replay", f"replays no step of this sharded model, and so names no op: {reason}.")
         snapshots = Snapshots(host, options, reporter.snapshot_trouble)
-        self.run = Run(options, host, ledger, reporter, recorder, snapshots, why_no_replay)
+        machines = ranks.gather(socket.gethostname())
+        self.run = Run(options, host, ledger, reporter, recorder, snapshots, why_no_replay, machines)
         self.reporter, self.engine = reporter, engine_type(self.run, on_incident)
         self.gate = Gate(self.run, self.engine)
         self.patches = ExitStack()
         """All that the adapter has changed of the host."""
+        if host.zero is not None:
+            self.patches.enter_context(wrapped(host.zero.engine, "step", self.gate.step_engine))
         for name in asserting_losses(model)[:1] if model.device.type not in ("cpu", "mps") else ():
             reporter.announce(
                 "bce", f"can't save the run if NaN reaches the nn.BCELoss `{name}` on a GPU. {BCE_ADVICE}"
@@ -75,6 +84,13 @@ class Session:
         self.run.ledger.rate_factor.lift()
         self.engine.close()
         self.reporter.summary(has_returned)
+
+
+def _why_unsafe_to_replay(host: Host, options: Options) -> str | None:
+    reason = why_no_reset(host.model.modules)
+    if options.diagnose == "auto" and any(map(is_partitioned, host.model.parameters.values())):
+        reason = "under ZeRO stage 3 that takes diagnose=True, and covers only the forward pass"
+    return next(filter(None, host.ranks.gather(reason)), None)
 
 
 class StandIn(Protocol):

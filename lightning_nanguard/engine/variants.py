@@ -9,6 +9,7 @@ from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.step_check import gradients_of
 from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.engine.engine import Engine
+from lightning_nanguard.engine.first_step import hand_over
 from lightning_nanguard.engine.update import Progress, Update
 
 MAX_WINDOW = 1024
@@ -56,6 +57,8 @@ class WatchEngine(Engine):
 
     def record_backward(self, micro: MicroBatch, loss: Tensor | None, optimizer: Optimizer) -> Reading:
         """Record a batch and measure the gradients at once, before the loop's own clipping changes them."""
+        if self._is_diverted:
+            hand_over(self._host, micro.step)
         update = self._update = self._update or self._new_update()
         self._recorder.append(update.window, micro)
         if loss is not None:

@@ -46,7 +46,10 @@ class EmptyBatches(Repair):
                 return False
             results = replayer.run(Request(index=index, runs_to_end=True)).by_rank
             guilty = (result for result, (bad, _) in zip(results, by_rank, strict=True) if index in bad)
-            return all(result.check == "loss" and result.has_loss and result.gradients_are_zero for result in guilty)
+            return all(
+                result.check == "loss" and result.has_loss and result.error is None and result.grad_norm == 0
+                for result in guilty
+            )
 
         if not all(map(added_nothing, sorted({index for bad, _ in by_rank for index in bad}))):
             return None

@@ -36,6 +36,9 @@ class PrecisionRepair(Repair):
         super().__init__(run)
         self._patches = ExitStack()
 
+    def why_not(self) -> str | None:
+        return "the model is sharded" if self.run.host.model.is_sharded else super().why_not()
+
     def apply(self) -> None:
         self.lift()
         self._patches.enter_context(in_float32(self.run.host.model, self.run.ledger.float32_modules))

@@ -37,7 +37,9 @@ class Repair:
             return None
         if not run.options.diagnose:
             return "they replay the step"
-        return "this strategy can't run a step again" if run.host.model.is_sharded else run.host.why_no_second_run
+        if run.why_no_replay is not None:
+            return "this sharded model is not replayed"
+        return run.host.why_no_second_run
 
     def apply(self) -> None:
         """Put in force what the ledger holds of earlier remedies, at the start and after a resume."""

@@ -1,9 +1,9 @@
-"""Running a step again without its guilty rows, or else without its guilty micro-batch."""
+"""Running a step again without its guilty rows, or else without its guilty rank or micro-batch."""
 
 from collections import deque
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
+from lightning_nanguard.base.saved import restore_all
 from lightning_nanguard.base.text import count, some_of
 from lightning_nanguard.case import Case, Remedy
 from lightning_nanguard.checks.window import MicroBatch
@@ -22,6 +22,8 @@ class _LeftOut(Remedy):
     batches: tuple[int, ...] = ()
     """The ``batch_idx`` of each micro-batch."""
     rows_per_step: int = 0
+    ranks: frozenset[tuple[int, int]] = frozenset()
+    """Each rank that contributes nothing to a micro-batch, and the ``batch_idx`` of that."""
 
 
 class RowsRepair(Repair):
@@ -33,12 +35,18 @@ class RowsRepair(Repair):
         super().__init__(run)
         self._recent: deque[tuple[int, int]] = deque(maxlen=DROPS_FOR_A_SHARE)
         """The step and the number of rows of the latest remedies."""
+        self._mixes_ranks: bool | None = None
+        """Whether the step communicates, so that a stand-in's values would reach the other ranks."""
+
+    def why_not(self) -> str | None:
+        return "several ranks share each batch" if self.run.host.model.is_tensor_parallel else super().why_not()
 
     def propose(self, case: Case, earlier: Remedy | None) -> Remedy | None:
         assert case.replayer is not None
         scene, ranks = case.replayer.scene, self.run.host.ranks.size
         so_far = earlier if isinstance(earlier, _LeftOut) else _LeftOut(words="")
         rows, batches, rows_per_step = so_far.rows, so_far.batches, so_far.rows_per_step
+        left_out, suspect = so_far.ranks, scene.suspect.position.batch_idx
         # An error on one rank would hang the others in a live run, so several ranks always test first.
         needs_test = _has_rows(case) and (self.is_worth_trying(case) or ranks > 1)
         if found := _without_rows(case, case.replayer, Status.BROKEN if needs_test else None):
@@ -48,6 +56,12 @@ class RowsRepair(Repair):
                 rows + len(case.diagnosis.rows.rows or ()),
                 rows_per_step or size * len(window) * ranks,
             )
+        elif window := self._without_rank(case, case.replayer, {rank for rank, batch in left_out if batch == suspect}):
+            left_out |= {(case.diagnosis.rank, suspect)}
+            rows, rows_per_step = (
+                rows + (size := case.diagnosis.rows.total),
+                rows_per_step or size * len(window) * ranks,
+            )
         elif len(scene.window) > 1 and case.diagnosis.rows.basis is not RowBasis.HEALTHY_ROWS_TOO:
             window = [micro for micro in scene.window if micro is not scene.suspect]
             batches += (scene.suspect.position.batch_idx,)
@@ -55,9 +69,52 @@ class RowsRepair(Repair):
             return None
         parts = [f"without {count(rows, 'row')}"] if rows else []
         parts += [f"without the micro-batch {some_of(batches, 8)}"] if batches else []
-        keep = partial(self._count_rows, rows, rows_per_step)
+        guilty = sorted({rank for rank, _ in left_out})
+        parts += [f"so with nothing from rank {rank} on {self.run.machines[rank]}" for rank in guilty[:8]]
+        metrics = scene.metrics if self.run.host.ranks.rank in guilty else []
+
+        def keep() -> None:
+            self._count_rows(rows, rows_per_step)
+            restore_all(metrics)  # which have counted the stand-in
+
         words = ", and ".join(parts)
-        return _LeftOut(words=words, window=window, keep=keep, rows=rows, batches=batches, rows_per_step=rows_per_step)
+        return _LeftOut(
+            words=words,
+            window=window,
+            keep=keep,
+            rows=rows,
+            batches=batches,
+            rows_per_step=rows_per_step,
+            ranks=left_out,
+        )
+
+    def _without_rank(self, case: Case, replayer: Replayer, earlier: set[int]) -> list[MicroBatch]:
+        """Return the window in which a rank that has no good row adds exactly nothing, or none if that can't be had.
+
+        The rank must still take part in each collective, and 0 times NaN is NaN. So it runs a good batch with weight 0.
+        """
+        host, scene, rows = self.run.host, replayer.scene, case.diagnosis.rows
+        out, size = earlier | {case.diagnosis.rank}, host.ranks.size
+        has_no_good_row = (
+            case.failure is not None and case.failure.check == "loss" and len(rows.rows or ()) == rows.total
+        )
+        if not (has_no_good_row and rows.rows and case.failure and len(out | set(case.failure.ranks)) < size):
+            return []
+        has_statistics = any(
+            getattr(module, "track_running_stats", False) and module.training for module in host.model.modules
+        )
+        is_inexact = has_statistics or host.model.buffers_that_steps_write or not host.weighs_ranks_alike
+        if host.ranks.any(bool(is_inexact) or scene.good is None):
+            return []
+        if self._mixes_ranks is None and (answer := replayer.run(Request(on_good_batch=True))).passed:
+            self._mixes_ranks = any(attempt.has_own_collectives for attempt in answer.by_rank)
+        if self._mixes_ranks is not False:
+            return []
+        assert scene.good is not None
+        own = replace(scene.suspect, weight=size / (size - len(out)))
+        if host.ranks.rank in out:
+            own = replace(own, kept=scene.good.kept, draw=None, weight=0.0)
+        return [own if micro is scene.suspect else micro for micro in scene.window]
 
     def offer(self, case: Case, may_replay: bool) -> str | None:
         if not may_replay or case.replayer is None or not case.diagnosis.rows.rows:

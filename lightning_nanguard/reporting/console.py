@@ -5,7 +5,7 @@ import sys
 
 from tqdm import tqdm
 
-from lightning_nanguard.base.text import printable
+from lightning_nanguard.base.text import COMMAND, SCRIPT_ARGUMENTS, printable, shell_command
 from lightning_nanguard.incident import Incident
 
 logger = logging.getLogger("lightning_nanguard")
@@ -13,16 +13,25 @@ logger = logging.getLogger("lightning_nanguard")
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        incident = getattr(record, "incident", None)
+        stored = "" if incident is None else dict(incident.notes).get(COMMAND, "")
+        command = _with_script_arguments(stored)
         streams = [getattr(handler, "stream", None) for handler in logging.getLogger().handlers]
         if logger.propagate and any(stream in (sys.stdout, sys.stderr) for stream in streams):
-            return  # the application prints it
-        incident = getattr(record, "incident", None)
-        if incident is not None and _in_notebook():
+            if command != stored:  # the application prints the rest, and may write it to files too
+                print(f"NaNGuard: the command below, with its arguments:\n  {command}", file=sys.stderr, flush=True)
+        elif incident is not None and _in_notebook():
             sys.modules["IPython"].display.display(
                 {"text/html": incident._repr_html_(), "text/plain": str(incident)}, raw=True
             )
         else:
-            print(self.format(record), file=sys.stderr, flush=True)
+            print(self.format(record).replace(stored, command), file=sys.stderr, flush=True)
+
+
+def _with_script_arguments(command: str) -> str:
+    if not command.endswith(SCRIPT_ARGUMENTS):
+        return command
+    return f"{command.removesuffix(SCRIPT_ARGUMENTS)} {printable(shell_command(sys.argv[1:]))}"
 
 
 def _in_notebook() -> bool:

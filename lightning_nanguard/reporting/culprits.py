@@ -17,6 +17,7 @@ from lightning_nanguard.diagnosis.findings import (
     RowBasis,
     Rows,
     Sample,
+    SpikeFinding,
     TracedFinding,
     UpdateFinding,
 )
@@ -84,6 +85,9 @@ def culprit_of(diagnosis: Diagnosis, model: ModelIndex) -> Culprit | None:
         why = f"{finding.bad} of its {finding.total} values {verb} {finding.kind} ({finding.description})"
         evidence = [("Why", why + _place_in_input(finding))] if finding.total else []
         evidence += _born(diagnosis.birth)
+    elif isinstance(finding, SpikeFinding):
+        fields = {"module": finding.block and finding.block[0], "hint": STATE_HINTS["spike"]}
+        evidence = list(_spike(finding))
     elif isinstance(finding, CompiledFinding):
         fields, evidence = {"module": finding.module, "hint": STATE_HINTS["compiled"]}, []
     elif isinstance(finding, NormFinding):
@@ -134,6 +138,15 @@ def _traced(finding: TracedFinding, diagnosis: Diagnosis, model: ModelIndex) -> 
         ("Path", _path(finding)),
         *_ignored(finding),
     ]
+
+
+def _spike(finding: SpikeFinding) -> Iterator[Line]:
+    if finding.runner_up is not None:
+        doubt = "" if finding.is_sure else f". No replay has told {finding.spike.name} of each, so this is a guess"
+        others = f"at most {finding.runner_up:.3g} for the step's other batches"
+        yield "Why", f"{finding.figure} is {finding.value:.3g} for this batch, and {others}{doubt}"
+    if finding.block is not None:
+        yield "Cause", "The gradient of {} grew most, from a usual norm of {:.3g} to {:.3g}.".format(*finding.block)
 
 
 def _line_of(site: Site | None) -> str:
@@ -213,7 +226,7 @@ def _rows(rows: Rows) -> Iterator[Line]:
         named_rows = f"row {numbers}" if len(rows.rows or ()) == 1 else f"rows {numbers}"
         yield "Rows", _ROWS[rows.basis].format(rows=named_rows, batch=batch, error=rows.error)
     if rows.drawn:
-        yield "Batch", f"its rows are, in order, the dataset's samples {some_of(rows.drawn, _SHOWN_BATCH)}"
+        yield "Batch", f"the loader drew it from the dataset's samples {some_of(rows.drawn, _SHOWN_BATCH)}"
     suspects = [] if rows.basis is RowBasis.BY_DRAW else [s for s in rows.samples if s.is_guilty is not False]
     named = [name for name in map(_sample, suspects) if name]
     for number, name in enumerate(named[:_SHOWN_SAMPLES]):

@@ -19,6 +19,7 @@ from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.reporting import console, figure, wording
 from lightning_nanguard.reporting.files import Folder
 from lightning_nanguard.reporting.loggers import ALERTS, REPEATS, Alert, Sink
+from lightning_nanguard.reporting.paging import Pager
 from lightning_nanguard.reporting.tally import Tally, offenders, one_line
 from lightning_nanguard.state.snapshots import Room
 
@@ -45,7 +46,7 @@ class Reporter:
         self.ledger, self.folder, self.log_step, self.rank = ledger, folder, log_step, rank
         self.sinks, self.logs_repairs = sinks if rank == 0 else (), logs_repairs
         self._warned: set[str] = set()
-        self._tally = Tally()
+        self._tally, self._pager = Tally(), Pager()
         self._recent: deque[tuple[int, int]] = deque(maxlen=DROPS_FOR_A_SHARE)
         self._has_news = False
         self._steps_before, self._dropped_before = ledger.steps, ledger.dropped_steps
@@ -112,6 +113,8 @@ class Reporter:
             self.folder.append(incident)
         self.scalars(self.counts(), flush=True)
         self._alert(incident, run_up, is_news)
+        with self.shielded("raise a W&B alert"):
+            self._pager.page(incident)
         self._warn_of_high_share(ledger)
 
     def evaluation_incident(self, incident: Incident) -> None:

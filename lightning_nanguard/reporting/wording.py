@@ -45,7 +45,7 @@ def _affected(names: Sequence[str], model: ModelIndex) -> Iterator[text.Line]:
 
 
 def _notes(case: Case, options: Options | None, ranks: int) -> Iterator[text.Line]:
-    if case.replayer is not None and len(window := case.replayer.scene.window) > 1:
+    if case.scene is not None and len(window := case.scene.window) > 1:
         first, last = (micro.position.batch_idx for micro in (window[0], window[-1]))
         if first != last:
             yield (
@@ -54,6 +54,8 @@ def _notes(case: Case, options: Options | None, ranks: int) -> Iterator[text.Lin
             )
     if case.diagnosis.unknown is not None:
         yield "Unknown", why_unknown(case.diagnosis)
+    if case.machine and case.diagnosis.finding is not None:
+        yield "Rank", f"{case.diagnosis.rank} of {ranks}, on {case.machine}"
     if ranks > 1 and case.diagnosis.finding is None and case.failure is not None and case.failure.ranks:
         yield "Ranks", f"noticed on {text.some_of(case.failure.ranks, 16)}"
     # A divergence of a few steps is too short to count as growth, but it was not sudden either.
@@ -73,12 +75,11 @@ def _notes(case: Case, options: Options | None, ranks: int) -> Iterator[text.Lin
     if bundle.error:
         yield "Bundle", f"not saved: {bundle.error}"
     if not bundle.has_weights:
-        yield "Bundle", "leaves out the weights, since the model is sharded."
+        yield "Bundle", "leaves out the weights, since the model is sharded. A replay takes them from a checkpoint."
     if bundle.left_out:
         yield "Bundle", f"leaves out what can't be stored: {text.some_of(bundle.left_out, 2, '; ')}."
     if bundle.apply_command:
         yield text.APPLY, bundle.apply_command
-    yield from ((text.FACTORY, line) for line in bundle.factory)
     if bundle.command:
         yield text.COMMAND, bundle.command
 
@@ -86,7 +87,7 @@ def _notes(case: Case, options: Options | None, ranks: int) -> Iterator[text.Lin
 STILL_POISONED = "The state is non-finite even after the rollback. Do not keep this model; resume from a checkpoint."
 _UNKNOWN = {
     Unknown.NOT_ASKED: "not looked for, since diagnose=False.",
-    Unknown.SHARDED: "a sharded model is not replayed by default. Pass diagnose=True to find the op.",
+    Unknown.SHARDED: "this sharded model is not replayed, as the guard said at the start.",
     Unknown.ALONE: "a sharded model's evaluation steps are not replayed.",
     Unknown.REPEAT: "this repeat was not replayed, to save time.",
     Unknown.LIKE_TRACED: "it lies outside the model's calls, and looks like the fault that a trace has named.",

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_nanguard._compat.patching import do_nothing
 from lightning_nanguard._compat.torch import force_eager, outermost_mode
 from lightning_nanguard.base.tensors import nonfinite_kind
-from lightning_nanguard.rerun.mode import ReplayMode
+from lightning_nanguard.rerun.mode import Observer, ReplayMode
 from lightning_nanguard.rerun.ops import OpCall
 from lightning_nanguard.rerun.replay import Attempt, Reach
 from lightning_nanguard.rerun.tracing.sites import SiteFinder
@@ -55,6 +55,16 @@ class LiveTrace:
         self._tracer: Tracer | None = None
         self._running: ExitStack | None = None
         self._names: dict[int, str] = {}
+
+    @property
+    def tracer(self) -> Tracer | None:
+        """The running trace's, unless it has had to give up or belongs to another thread."""
+        return self._tracer if self._mode and self._mode.error is None and get_ident() == self._thread else None
+
+    def observe(self, observer: Observer) -> None:
+        """Add an observer to the running trace."""
+        if self._mode is not None:
+            self._mode.observe(observer)
 
     def name_modules(self, names: Mapping[int, str]) -> None:
         self._names.update(names)
@@ -106,7 +116,7 @@ class LiveTrace:
 
     def explain(self, loss: Tensor | None, gradients: Sequence[Tensor], total: int) -> Attempt | None:
         """Return where a non-finite loss came from, or else these bad gradients. The trace must be paused."""
-        if self._mode is None or self._mode.error is not None or get_ident() != self._thread:
+        if self.tracer is None:
             return None
         result = Attempt()
         if loss is not None and nonfinite_kind(loss):

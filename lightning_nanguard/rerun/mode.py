@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard._compat import torch as compat
-from lightning_nanguard._compat.frames import is_plumbing, tensor_subclass_being_made
+from lightning_nanguard._compat.frames import is_called_by_sharding, is_plumbing, tensor_subclass_being_made
 from lightning_nanguard._compat.patching import do_nothing
 from lightning_nanguard.base.precision import HALF
 from lightning_nanguard.base.tensors import overwrite, real_values
@@ -29,6 +29,11 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Say whether a tensor has lost its memory, as a weight does that FSDP has gathered and then resharded."""
+    return tensor.numel() > 0 and (storage := storage_of(tensor)) is not None and storage.nbytes() == 0
+
+
 def _as_wanted_subclass(alias: Tensor) -> Tensor:
     """``Subclass(tensor)`` takes an alias and gives it a class, which fails if a mode has given it another first."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
@@ -42,9 +47,17 @@ class ReplayMode(compat.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, undo_writes: bool, fill: float = 0.0, on_collective: Callable[[str], None] = do_nothing) -> None:
+    def __init__(
+        self,
+        undo_writes: bool,
+        fill: float = 0.0,
+        on_collective: Callable[[OpCall], None] = do_nothing,
+        is_sharded: bool = False,
+    ) -> None:
         super().__init__()
-        self.undo_writes, self.on_collective = undo_writes, on_collective
+        self.undo_writes, self.on_collective, self.is_sharded = undo_writes, on_collective, is_sharded
+        self.has_own_collectives = False
+        """Whether the step itself communicates, apart from its sharding."""
         self.fill = fill
         """What uninitialised memory holds, since its real contents can't be had again."""
         self.has_allocated = self.uses_half = False
@@ -56,6 +69,11 @@ class ReplayMode(compat.TorchDispatchMode):
         self._generators: dict[Any, Tensor] = {}
         self._run: RunOp = self.launch
 
+    @property
+    def is_in_charge(self) -> bool:
+        """Whether nothing else uses the step's tensors meanwhile, as a live loop or FSDP may."""
+        return self.undo_writes and not self.is_sharded
+
     def observe(self, observer: Observer) -> None:
         """Add an observer. It sees each op before those that were added earlier, and its result after them."""
         inner = self._run
@@ -66,11 +84,12 @@ class ReplayMode(compat.TorchDispatchMode):
             return NotImplemented  # it comes back as ops on local tensors
         call = OpCall(op, info := inspect_op(op), args, kwargs or {})
         # Walking the graph would find these too, but crashes the process on one that is thousands of nodes deep.
-        if (leaf := compat.accumulating_leaf()) is not None and self.undo_writes and leaf.grad is None:
+        if (leaf := compat.accumulating_leaf()) is not None and leaf.grad is None and self.is_in_charge:
             self.new_gradients[id(leaf)] = leaf
         self.ops.add(info)
         if info.is_collective:
-            self.on_collective(info.name)
+            self.has_own_collectives |= not is_called_by_sharding()
+            self.on_collective(call)
         for generator in call.generators if info.is_random else ():
             self._generators.setdefault(generator, generator.get_state())
         written = call.written
@@ -101,7 +120,8 @@ class ReplayMode(compat.TorchDispatchMode):
         storage = storage_of(tensor)
         if storage is not None and storage not in self.made_by and tensor.layout == torch.strided:
             key = (id(storage), tensor.storage_offset(), tensor.shape, tensor.stride())
-            if key not in self._overwritten:
+            # FSDP frees and refills its own memory in place.
+            if key not in self._overwritten and not (self.is_sharded and is_called_by_sharding()):
                 self._overwritten[key] = (tensor, torch.clone(tensor.detach()))
 
     def restore(self) -> None:
@@ -109,7 +129,8 @@ class ReplayMode(compat.TorchDispatchMode):
         for leaf in self.new_gradients.values():
             leaf.grad = None
         for tensor, before in reversed(self._overwritten.values()):
-            overwrite(tensor, before)
+            if not is_freed(tensor):
+                overwrite(tensor, before)
         for generator, state in reversed(self._generators.items()):
             generator.set_state(state)
         self._overwritten.clear()

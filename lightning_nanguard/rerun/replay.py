@@ -27,6 +27,7 @@ from lightning_nanguard.incident import Check
 from lightning_nanguard.rerun.fence import ReplayAborted, fenced, files_named_by
 from lightning_nanguard.rerun.float64 import Widener, widened, with_float64_weights
 from lightning_nanguard.rerun.mode import ReplayMode
+from lightning_nanguard.rerun.ops import OpCall
 from lightning_nanguard.rerun.sandbox import activations_on_cpu, sandbox
 from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.rerun.tracing.healer import Cure, Healer
@@ -114,7 +115,8 @@ class Attempt:
     op_names: frozenset[str] = frozenset()
     with_gradient: tuple[str, ...] = ()
     """The names of the parameters that got one."""
-    gradients_are_zero: bool = False
+    grad_norm: float = 0.0
+    has_own_collectives: bool = False
     has_spoiled_watched: bool = False
     error: Exception | None = None
     error_site: tuple[Any, ...] | None = None
@@ -151,7 +153,7 @@ class Attempt:
         return (self.check, self.origin, owners[0]) == (other.check, other.origin, owners[1])
 
 
-def replay(scene: Scene, request: Request, rank: int, on_collective: Callable[[str], None] | None) -> Attempt:
+def replay(scene: Scene, request: Request, rank: int, on_collective: Callable[[OpCall], None] | None) -> Attempt:
     """Replay on this rank. ``on_collective`` is given if the step's collectives may need other ranks."""
     result = Attempt(fill=request.fill)
     try:
@@ -199,7 +201,7 @@ class _Replay:
     scene: Scene
     request: Request
     rank: int
-    on_collective: Callable[[str], None] | None
+    on_collective: Callable[[OpCall], None] | None
     result: Attempt
     interruptible: Callable[[], AbstractContextManager[None]]
     tracer: Tracer | None = None
@@ -211,6 +213,7 @@ class _Replay:
             raise micro.missing
         with sandbox(scene.model, scene.parameters) as state, ExitStack() as stack:
             self.files = state.files + files_named_by((micro.step or scene.step).function)
+            stack.enter_context(scene.setting())
             scene.rewind()
             if scene.is_in_run:
                 state.fence_off(stack)  # after the rewind, which brings the attributes of the step's start back
@@ -245,8 +248,7 @@ class _Replay:
             self._judge(mode, buffers)
 
     def _mode(self, stack: ExitStack, fill: float = 0.0) -> ReplayMode:
-        # FSDP frees and refills its own storage in place.
-        mode = ReplayMode(not self.scene.model.is_sharded, fill, self.on_collective or do_nothing)
+        mode = ReplayMode(True, fill, self.on_collective or do_nothing, self.scene.model.is_sharded)
         stack.callback(mode.restore)
         return mode
 
@@ -282,22 +284,26 @@ class _Replay:
             step(batch, micro.position.batch_idx, backward, micro is self.scene.window[-1])
 
     def _backward(self, loss: Tensor | BadOutput, *args: Any, **kwargs: Any) -> None:
-        if isinstance(loss, BadOutput):
-            with without_dispatch_modes():
-                self._blame("loss", Reach("output", loss.name), [loss.tensor])
-            raise _LossIsBad
         with without_dispatch_modes():
+            if isinstance(loss, BadOutput):
+                if self.result.check is None:
+                    self._blame("loss", Reach("output", loss.name), [loss.tensor])
+                return self._end_unless_needed()
             self.result.loss += float(local_shard(loss.detach()).float().mean())
             if self.result.check is None and nonfinite_kind(loss):
                 self._blame("loss", Reach("loss"), [loss])
                 if not self.request.runs_to_end:
-                    if (self.on_collective is None or self.scene.is_alone) and not self.scene.model.is_sharded:
-                        raise _LossIsBad
-                    if self.tracer is not None:  # the other ranks may need this one's collectives
-                        self.tracer.is_tracing = False
+                    self._end_unless_needed()
         self.result.has_loss |= loss.requires_grad
         if loss.requires_grad or any(parameter.requires_grad for parameter in self.scene.parameters):
             self.scene.backward(loss, *args, **kwargs)  # a NaN loss that was swapped for a constant raises here
+
+    def _end_unless_needed(self) -> None:
+        """End a replay that has shown its fault, unless the other ranks may need this one's collectives."""
+        if (self.on_collective is None or self.scene.is_alone) and not self.scene.model.is_sharded:
+            raise _LossIsBad
+        if self.tracer is not None:
+            self.tracer.is_tracing = False
 
     def _note_suspects(self) -> None:
         if self.tracer is None:
@@ -320,7 +326,7 @@ class _Replay:
         reading = Reading(parameters, read(Norms(gradients))[0])
         reading.inspect_gradients(gradients)
         result.has_allocated, result.with_gradient = mode.has_allocated, tuple(map(model.name_of, parameters))
-        result.gradients_are_zero = self.request.runs_to_end and reading.grad_norm == 0
+        result.grad_norm, result.has_own_collectives = reading.grad_norm, mode.has_own_collectives
         if self.request.sketches_gradients:
             sketches = read(*(None if p.grad is None else [sketch(p.grad)] for p in self.scene.parameters))
             result.sketches = [values or None for values in sketches]

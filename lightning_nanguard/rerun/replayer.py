@@ -2,16 +2,21 @@
 
 import gc
 import math
+import re
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+from lightning_nanguard._compat.torch import group_size_among
 from lightning_nanguard.base.ranks import Ranks
 from lightning_nanguard.rerun.fence import ReplayAborted
+from lightning_nanguard.rerun.ops import OpCall, tensors_of
 from lightning_nanguard.rerun.replay import Attempt, Request, Status, replay
 from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.state.memory import MemoryBudget
 
+_MAY_BE_UNEVEN = re.compile("(all)?gather_|(reduce_)?scatter_|all_?to_?all.*")
 T = TypeVar("T")
 OnError = Callable[[str, Exception], None]
 """Gets a task, such as "find the rows", and the error that ended it."""
@@ -118,13 +123,23 @@ class Replayer:
             self._vote(goes_on=False)
         return Answer(own, self._ranks.gather(replace(own, error=None, trail=None)))
 
-    def _vote_on_collective(self, name: str) -> None:
-        """Let no rank wait in one of the step's collectives for a rank whose replay has ended."""
-        is_point_to_point = "send" in name or "recv" in name
-        if self._is_over or not self._vote(goes_on=not is_point_to_point):
+    def _vote_on_collective(self, call: OpCall) -> None:
+        """Let no rank wait in one of the step's collectives for a rank that has ended, or has reached another."""
+        is_point_to_point = "send" in call.info.name or "recv" in call.info.name
+        if self._is_over or not self._vote(not is_point_to_point, _signature(call, self._ranks.size)):
             raise ReplayAborted("the ranks could not replay their collectives together")
 
-    def _vote(self, goes_on: bool) -> bool:
-        """Say whether all ranks go on. The first vote in which one doesn't is a replay's last."""
-        self._is_over = self._ranks.any(not goes_on)
+    def _vote(self, goes_on: bool, signature: int = 0) -> bool:
+        """Say whether all ranks go on to the same collective. The first vote in which they don't is a replay's last."""
+        ending, total, squares = self._ranks.sum([float(not goes_on), signature, signature**2])
+        self._is_over = ending > 0 or int(total) ** 2 != self._ranks.size * int(squares)  # only equal ones don't vary
         return not self._is_over
+
+
+def _signature(call: OpCall, ranks: int) -> int:
+    """Return a number that is the same on all ranks for collectives that fit each other."""
+    name = call.info.name
+    # Groups of some ranks may each have sizes of their own, and so may the ranks of a gather, scatter or all-to-all.
+    has_sizes = not _MAY_BE_UNEVEN.fullmatch(name) and group_size_among(call.args) == ranks
+    tensors = [(tensor.dtype, tensor.numel()) for tensor in tensors_of(call.args)] if has_sizes else []
+    return zlib.crc32(repr((name, tensors)).encode()) % 2**16

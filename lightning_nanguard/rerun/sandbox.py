@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import parallel_apply
 
+from lightning_nanguard._compat.fsdp import reset_afterwards
 from lightning_nanguard._compat.patching import patched
 from lightning_nanguard._compat.torch import force_eager, without_dispatch_modes
 from lightning_nanguard.base.model import ModelIndex
@@ -68,6 +69,8 @@ def sandbox(model: ModelIndex, parameters: Sequence[Tensor]) -> Iterator[SavedRe
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         for parameter in parameters:
             parameter.grad = None
+        if model.is_sharded:
+            stack.enter_context(reset_afterwards(model.modules))
         torch.clear_autocast_cache()
         yield state
 

@@ -1,6 +1,7 @@
 """A recorded step, with all that is needed to run it again."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lightning_nanguard._compat.patching import do_nothing
 from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.saved import Saved
 from lightning_nanguard.base.step import Backward, Step
 from lightning_nanguard.checks.window import MicroBatch, UsualInput
 from lightning_nanguard.state.snapshot import Snapshot
@@ -30,6 +32,10 @@ class Scene:
     """The micro-batch under suspicion."""
     rewind: Callable[[], None] = do_nothing
     """Takes buffers and module attributes back to the start of the window."""
+    metrics: Sequence[Saved] = ()
+    """The model's, as they were at the start of the window."""
+    setting: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Returns the context that the host needs around a replay."""
     backward: Backward = Tensor.backward
     snapshots: Sequence[Snapshot] = ()
     """Those whose weights a replay may borrow, oldest first."""

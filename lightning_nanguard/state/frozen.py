@@ -41,6 +41,8 @@ class FrozenWeights:
         if self.host.model.is_sharded:  # FSDP's parameters come and go
             return []
         trained = {id(p) for optimizer in self.host.optimizers for p in parameters_of(optimizer) if p.requires_grad}
+        if self.host.zero is not None:  # the optimizer has only their flat copies
+            trained = {id(p) for p in self.host.model.parameters.values() if p.requires_grad}
         still = {id(p): p for p in self.host.model.parameters.values() if id(p) not in trained and is_plain_block(p)}
         still |= {id(buffer): buffer for buffer in self.host.model.still_buffers().values()}
         watched = still | {key: p for key, (p, _) in self._known.items()}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_nanguard._compat.frameworks import stored_part
 from lightning_nanguard._compat.torch import WRAPPED_CHILDREN, buffers_of, reapply_pruning, tree_leaves
 from lightning_nanguard.base.host import Host
 from lightning_nanguard.base.model import ModelIndex, parameters_of, with_inner_optimizers
@@ -33,11 +34,12 @@ class Snapshot:
         self._schedulers = SavedSchedulers(host, vault)
         self._scaler = None if host.scaler is None else _SavedScaler(host.scaler)
         self._progress = host.save_progress()
+        self._zero = None if host.zero is None else host.zero.save()
         vault.release_spare()
 
     def restore(self) -> None:
         """Put everything back exactly."""
-        restore_all([self._model, self._optimizers, self._schedulers, self._scaler, self._progress])
+        restore_all([self._model, self._optimizers, self._schedulers, self._scaler, self._progress, self._zero])
 
     def roll_back(self) -> None:
         """Put the training back, and keep what moves on with the epochs or was decided by the user."""
@@ -46,12 +48,14 @@ class Snapshot:
         for optimizer in with_inner_optimizers(*self.host.optimizers):
             if optimizer not in self._known_optimizers:
                 optimizer.state.clear()
-        restore_all([self._model, self._optimizers, schedulers, self._scaler, self._progress])
+        restore_all([self._model, self._optimizers, schedulers, self._scaler, self._progress, self._zero])
 
     def restore_only(self, names: Collection[str]) -> None:
         """Restore the parameters, buffers and averages of these names, and nothing else."""
         for copy, tensor in self._model.pairs(names):
             copy.write_into(tensor)
+        if self.host.zero is not None:
+            self.host.zero.release_weights()
 
     @contextmanager
     def lent(self, only: Collection[str] | None = None) -> Iterator[None]:
@@ -135,7 +139,8 @@ def _is_pruning_mask(model: ModelIndex, module: nn.Module, key: str) -> bool:
 
 def named_tensors(host: Host) -> dict[str, Tensor]:
     """Return the model's parameters and buffers, and the parameters of its averages, under the names of reports."""
-    return host.model.parameters | host.model.buffers() | {name: p for name, _, p in averaged_parameters(host)}
+    parameters = {name: stored_part(parameter) for name, parameter in host.model.parameters.items()}
+    return parameters | host.model.buffers() | {name: p for name, _, p in averaged_parameters(host)}
 
 
 def averaged_parameters(host: Host) -> Iterator[tuple[str, str, Tensor]]:
@@ -164,4 +169,9 @@ def _modules(host: Host) -> list[nn.Module]:
 def _parameters(host: Host) -> list[Tensor]:
     optimized = [parameter for optimizer in host.optimizers for parameter in parameters_of(optimizer)]
     averaged = [parameter for average in host.averages for parameter in average.parameters()]
-    return list({id(p): p for p in (*host.model.parameters.values(), *optimized, *averaged)}.values())
+    masters = [] if host.zero is None else host.zero.master_weights
+    return list(
+        {
+            id(p): p for p in (*map(stored_part, host.model.parameters.values()), *optimized, *masters, *averaged)
+        }.values()
+    )

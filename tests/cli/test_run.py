@@ -7,29 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from lightning_nanguard.cli import main
 from tests.support.helpers import ROOT, culprit_line, is_finite, run_python
 from tests.support.stacks import fresh_accelerate, require_trainer
 
 STORIES = ROOT / "examples" / "stories"
 NET = "from tests.support.helpers import *\n"
-
-
-@pytest.fixture
-def run(monkeypatch):
-    """Run the command in this process, which saves importing torch again. Return the script's variables."""
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    monkeypatch.setattr(sys, "argv", sys.argv)
-    monkeypatch.setattr(sys, "path", ["", *sys.path])
-    monkeypatch.setenv("NANGUARD", "")
-
-    def run(*arguments, script=None, status=0):
-        if script is not None:
-            Path("train.py").write_text(script)
-        assert main(["run", *map(str, arguments), *(["train.py"] if script else [])]) == status
-        return vars(sys.modules["__main__"])
-
-    return run
 
 
 def incidents():

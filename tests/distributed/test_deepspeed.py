@@ -1,47 +1,46 @@
 """The real DeepSpeed engine, on the CPU."""
 
-import os
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from lightning_nanguard import NaNGuard, NonFiniteError
-from tests.support.helpers import NAN, At, Net, assert_identical, fit, without
+from lightning_nanguard._compat import deepspeed as compat
+from tests.support.helpers import NAN, At, Net, assert_identical, fit, make_batches, without
+from tests.support.hosts import Run, assert_no_trace
 from tests.support.ranks import assert_same_on_both, batches_of_rank, on_two_ranks
+from tests.support.sharding import CpuDeepSpeed, let_deepspeed_use_the_cpu, local
+from tests.support.stacks import train_with_transformers
 
 pytestmark = pytest.mark.slow
 
 
-class CpuDeepSpeed(DeepSpeedStrategy):
-    root_device = torch.device("cpu:0")
-
-    def setup_environment(self):
-        DDPStrategy.setup_environment(self)
-
-    def setup_distributed(self):
-        self.set_world_ranks()
-        self._init_deepspeed_distributed()
-
-
-def shard_of(parameter):
-    return getattr(parameter, "ds_tensor", parameter).data
+def state_of(engine):
+    """Return this rank's weights, master weights and moments."""
+    masters = (
+        getattr(engine.optimizer, "fp32_partitioned_groups_flat", None)
+        or engine.optimizer.single_partition_of_fp32_groups
+    )
+    moments = [engine.basic_optimizer.state[master]["exp_avg_sq"] for master in masters]
+    assert sum(map(torch.numel, masters)) < 0.7 * sum(map(torch.numel, Net().parameters())), "it is not sharded"
+    tensors = (*engine.module.parameters(), *engine.module.buffers(), *masters, *moments)
+    return [list(map(local, tensors)), engine.basic_optimizer.param_groups[0]["lr"]]
 
 
 def train(stage, batches, *callbacks, **kwargs):
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed.comm.torch
-
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    let_deepspeed_use_the_cpu()
     model, strategy = Net(), CpuDeepSpeed(stage=stage, logging_batch_size_per_gpu=8, overlap_comm=False)
     trainer = fit(model, batches, *callbacks, devices=2, strategy=strategy, **kwargs)
-    tensors = [shard_of(tensor).clone() for tensor in (*model.parameters(), *model.buffers())]
-    rate = trainer.strategy.model.basic_optimizer.param_groups[0]["lr"]
-    return tensors, rate, trainer.global_step, model.epoch_metrics
+    return state_of(trainer.strategy.model), trainer.global_step, model.epoch_metrics
 
 
-def rank_skips(rank, stage):
+def damage(trainer, model):
+    weight = model.body[0].weight
+    getattr(weight, "ds_tensor", weight).data.fill_(NAN)
+
+
+def rank_drops_under_lightning(rank, stage):
     assert_identical(train(stage, batches_of_rank(rank), NaNGuard()), train(stage, batches_of_rank(rank)))
     for guilty, kind, window in ((0, "input", 1), (1, "forward", 2), (1, "backward", 1)):
         guard, options = NaNGuard(diagnose=True), {"accumulate_grad_batches": window}
@@ -56,14 +55,61 @@ def rank_skips(rank, stage):
             assert (incident.culprit.phase, incident.culprit.rank) == (kind, guilty), str(incident)
             assert (torch.load(incident.bundle)["weights"] is None) == (stage == 3)
 
-    def damage(trainer, model):
-        shard_of(model.body[0].weight).fill_(NAN)
+    guard = NaNGuard(action="rollback", snapshot_every=3)
+    guarded = train(stage, batches_of_rank(rank, bad=[5] * rank), guard)
+    assert_identical(guarded[:2], train(stage, without(batches_of_rank(rank), [3, 4, 5]))[:2])
+    guard = NaNGuard(snapshot_every=3)
+    guarded = train(stage, batches_of_rank(rank), At([5], damage), guard)
+    assert_identical(guarded[:2], train(stage, without(batches_of_rank(rank), [3, 4, 5]))[:2])
+    assert [incident.outcome for incident in guard.incidents] == ["rolled_back"]
 
-    with pytest.raises(NonFiniteError, match="no snapshot"):
-        train(stage, batches_of_rank(rank), At([9], damage), NaNGuard())
+    batches, guard = make_batches(60, seed=rank), NaNGuard(spikes=True)  # DeepSpeed itself would apply this step
+    batches[55]["y"] += 300 * rank
+    assert_identical(train(stage, batches, guard), train(stage, without(batches, [55])))
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_what_the_engine_skips_is_counted_and_diagnosed(stage):
-    on_two_ranks(rank_skips, stage, timeout=280)
-    assert "It can't roll back" in Path("error-0.txt").read_text()
+def test_veto_and_rollback_under_lightning(stage):
+    on_two_ranks(rank_drops_under_lightning, stage, timeout=280)
+
+
+class TransformersWithZero:
+    def __init__(self, stage):
+        automatic = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+        self.config = automatic | {"zero_optimization": {"stage": stage, "overlap_comm": False}}
+
+    def train(self, batches, guard=None, damage=None):
+        options = {"ddp_backend": "gloo", "deepspeed": self.config}
+        trainer, guard, error = train_with_transformers(batches, guard, 1, 0.0, damage, None, **options)
+        return Run([state_of(trainer.model_wrapped), trainer.state.global_step], None, guard, error, None)
+
+
+def rank_drops_under_transformers(rank, stage):
+    let_deepspeed_use_the_cpu()
+    harness = TransformersWithZero(stage)
+    assert not assert_no_trace(harness, make_batches(12), [], {}).incidents
+    for action, kind, dropped in (("skip", "forward", [6, 7]), ("rollback", "backward", range(4, 8))):
+        run = assert_no_trace(harness, make_batches(12, [7], kind), dropped, {"action": action, "snapshot_every": 2})
+        assert_same_on_both(run.guard)
+        (incident,) = run.incidents
+        assert stage == 3 or (incident.culprit.phase, incident.culprit.rank) == (kind, 1), incident
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_veto_and_rollback_under_transformers(stage):
+    on_two_ranks(rank_drops_under_transformers, stage, timeout=280)
+
+
+def rank_lacks_a_private_name(rank):
+    compat._MASTERS[2] = "renamed"
+    guard = NaNGuard()
+    guarded = train(2, batches_of_rank(rank, bad=[4] * rank), guard)
+    assert_identical(guarded, train(2, without(batches_of_rank(rank), [4])))
+    assert [incident.outcome for incident in guard.incidents] == ["skipped"]
+    with pytest.raises(NonFiniteError, match="no snapshot"):
+        train(2, batches_of_rank(rank), At([9], damage), NaNGuard())
+
+
+def test_engine_is_only_watched_where_a_private_name_has_moved():
+    on_two_ranks(rank_lacks_a_private_name, timeout=280)
+    assert "has moved what that needs" in Path("error-0.txt").read_text()

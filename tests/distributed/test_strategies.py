@@ -7,9 +7,8 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.fsdp
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -31,10 +30,9 @@ from tests.support.helpers import (
 )
 from tests.support.hosts import Loop, Run, assert_no_trace
 from tests.support.ranks import assert_same_on_both, batches_of_rank, on_two_ranks
+from tests.support.sharding import HAS_FSDP2, CpuFSDP, local, needs_fsdp2
 
 pytestmark = pytest.mark.long
-
-HAS_FSDP2 = hasattr(torch.distributed.fsdp, "fully_shard")
 
 
 class Gathering(Net):
@@ -68,13 +66,6 @@ class TensorParallel(Net):
         )
 
 
-class CpuFSDP(FSDPStrategy):
-    def _setup_model(self, model):
-        from torch.distributed.fsdp import FullyShardedDataParallel
-
-        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
-
-
 def zero_redundancy(parameters):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -96,10 +87,6 @@ SETUPS = {
     "tensor_parallel": lambda: (TensorParallel(), {"strategy": ModelParallelStrategy(1, 2)}),
 }
 SHARDED = ("fsdp", "fsdp2", "tensor_parallel")
-
-
-def local(value):
-    return (value.to_local() if hasattr(value, "to_local") else value).detach().clone()
 
 
 class LocalState(L.Callback):
@@ -137,7 +124,7 @@ def rank_drops(rank, setup):
     window = 2 if setup == "accumulation" else 1
     for guilty in (0, 1):
         for action, kind in (("skip", "forward"), ("rollback", "backward"), ("skip", "input")):
-            options = {"action": action, "snapshot_every": 2, "diagnose": True, "dirpath": f"{guilty}-{kind}"}
+            options = {"action": action, "snapshot_every": 2, "dirpath": f"{guilty}-{kind}"}
             batches = batches_of_rank(rank, setup, [3 * window] * (rank == guilty), kind)
             dropped = range((2 if action == "rollback" else 3) * window, 4 * window)
             guard = assert_no_trace(RankHarness(setup), batches, dropped, options).guard
@@ -174,11 +161,11 @@ def rank_has_one_bad_shard(rank, setup):
         train(setup, batches_of_rank(rank), OneBadElement(), guard), train(setup, without(batches_of_rank(rank), [3]))
     )
     (incident,) = guard.incidents
-    assert (incident.check, incident.reproduced, len(incident.parameters)) == ("gradient", None, 1)
+    assert (incident.check, incident.reproduced, len(incident.parameters)) == ("gradient", False, 1)
     assert "noticed on 1" in str(incident)
 
 
-@pytest.mark.skipif(not HAS_FSDP2, reason="this torch can't shard on the CPU")
+@needs_fsdp2
 @pytest.mark.parametrize("setup", ["fsdp", "fsdp2"])
 def test_bad_element_in_one_shard(setup):
     on_two_ranks(rank_has_one_bad_shard, setup)

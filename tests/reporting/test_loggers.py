@@ -8,7 +8,7 @@ import pytest
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 
-from lightning_nanguard import NaNGuard
+from lightning_nanguard import NaNGuard, NonFiniteError
 from lightning_nanguard.reporting import figure
 from tests.support.boards import alerts_in, events_in
 from tests.support.helpers import At, Net, fit, make_batches
@@ -55,14 +55,19 @@ def test_wandb(monkeypatch, tmp_path):
     for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    logger, guard = WandbLogger(offline=True, save_dir=tmp_path), NaNGuard()
-    fit(Net(), make_batches(4, [2], "backward"), guard, logger=logger)
+    logger, guard = WandbLogger(offline=True, save_dir=tmp_path), NaNGuard(action="rollback", snapshot_every=1)
+    with pytest.raises(NonFiniteError):
+        fit(Net(), make_batches(20, range(2, 20), "backward"), guard, logger=logger)
     assert Path(guard.incidents[0].bundle).parent.parent.name == logger.experiment.id
     logger.experiment.finish()
-    table = json.loads(next(tmp_path.glob("wandb/offline-*/files/media/table/nanguard/*.json")).read_text())
-    assert table["data"] == [[2, str(guard.incidents[0])]]
+    tables = tmp_path.glob("wandb/offline-*/files/media/table/nanguard/*.json")
+    assert [[2, str(guard.incidents[0])]] in [json.loads(table.read_text())["data"] for table in tables]
     assert list(tmp_path.glob("wandb/offline-*/files/media/images/nanguard/*.png"))
-    assert b"nanguard/skipped_steps" in next(tmp_path.glob("wandb/offline-*/*.wandb")).read_bytes()
+    records = next(tmp_path.glob("wandb/offline-*/*.wandb")).read_bytes()
+    assert b"nanguard/skipped_steps" in records
+    assert [incident.outcome for incident in guard.incidents].count("rolled_back") > 1
+    # An alert's record has its title, and then a tag for its text.
+    assert [records.count(title + b"\x12") for title in (b"NaNGuard rolled back", b"NaNGuard gave up")] == [1, 1]
 
 
 def test_mlflow(monkeypatch, tmp_path):

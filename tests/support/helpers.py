@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -183,6 +184,11 @@ def run_python(*args, env=None, check=True, timeout=240, **kwargs):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout, **kwargs)
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]
     return result
+
+
+def printed_command(output):
+    words = shlex.split(next(line for line in output.splitlines() if " replay " in line and ".bundle" in line))
+    return words[words.index("replay") :]
 
 
 def scaler(device, init_scale=256.0):

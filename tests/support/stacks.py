@@ -75,6 +75,7 @@ def train_with_transformers(batches, guard, epochs, dropout, damage, resume, sca
     transformers = require_trainer()
     from lightning_nanguard import TransformersGuard
 
+    options = {"lr_scheduler_type": "inverse_sqrt"} | options  # which doesn't depend on the number of steps
     arguments = training_arguments(num_train_epochs=epochs + bool(resume), **options)
     model, error = NetWithLoss(dropout=dropout).to(arguments.device), None
 
@@ -94,11 +95,12 @@ def train_with_transformers(batches, guard, epochs, dropout, damage, resume, sca
             return self.accelerator.prepare(loader)
 
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    is_sharded = "fsdp" in options or "deepspeed" in options  # the Trainer must then make its own optimizer
     trainer = Trainer(
         model,
         arguments,
         train_dataset=samples,
-        optimizers=(optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)),
+        optimizers=(None, None) if is_sharded else (optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)),
         callbacks=[Hands(), *([guard] if guard else [])],
     )
     if scale:

@@ -1,23 +1,23 @@
-"""DeepSpeed's engine owns the step and can't be vetoed, so the guard judges each step just after it."""
+"""A fit under DeepSpeed. Its engine's step gets a verdict or, where it can't be vetoed, is judged just after it."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanguard._compat import lightning as compat
+from lightning_nanguard._compat.deepspeed import Zero, backward_past_hooks, why_no_veto
 from lightning_nanguard._compat.lightning import Trainer
 from lightning_nanguard.adapters.lightning.adapter import LightningAdapter
 from lightning_nanguard.adapters.lightning.host import LoaderTracker, TrainerHost
 from lightning_nanguard.base.host import ForcedStep
 
 LIMITS = (
-    "runs under DeepSpeed, whose engine decides which steps to skip. The guard counts, reports and diagnoses those, "
-    "undoes their buffers and metrics, and keeps NaN out of checkpoints. It can't roll back, drop a spike, drop a step "
-    "that DeepSpeed applies, or keep the loss scale; on non-finite weights it raises."
+    "can't veto the steps of this DeepSpeed engine, since {}. The engine decides which steps to skip, and the guard "
+    "counts, reports and diagnoses those, undoes their buffers and metrics, and keeps NaN out of checkpoints. It can't "
+    "roll back, drop a spike or keep the loss scale; on non-finite weights it raises."
 )
 
 
@@ -32,13 +32,15 @@ def overflow_advice(config: Mapping[str, Any]) -> str | None:
 class DeepSpeedHost(TrainerHost):
     """A Trainer whose model and optimizer belong to DeepSpeed's engine."""
 
-    can_roll_back = False
     can_survive_errors = False
     why_no_second_run = "this strategy can't run a step again"
 
     def __init__(self, trainer: Trainer, loaders: LoaderTracker) -> None:
         super().__init__(trainer, loaders)
         self.deepspeed = trainer.strategy.model
+        self.why_no_veto = why_no_veto(self.deepspeed)
+        self.zero = None if self.why_no_veto else Zero(self.deepspeed)
+        self.can_roll_back = self.zero is not None
         self.training_step = self._step_past_the_engine
 
     @property
@@ -50,27 +52,21 @@ class DeepSpeedHost(TrainerHost):
             return self.module.training_step(*args)
 
     def backward_in_replay(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Leave out the accumulation into ``.grad``, on which DeepSpeed's hooks would leak into the next step."""
-        if self.model.is_sharded:
-            raise RuntimeError("ZeRO stage 3 can replay only the forward pass")
-        parameters = [parameter for parameter in self.model.parameters.values() if parameter.requires_grad]
-        for parameter, gradient in zip(
-            parameters, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True
-        ):
-            parameter.grad = gradient
+        backward_past_hooks(self.module, loss)
 
 
 class DeepSpeedAdapter(LightningAdapter):
-    """Lets DeepSpeed make each step, and then tells the gate what it did."""
+    """Lets DeepSpeed make each step, and then has the gate finish it."""
 
     host_type = DeepSpeedHost
     host: DeepSpeedHost
 
     def install(self) -> None:
         super().install()
-        self.session.reporter.announce("deepspeed", LIMITS)
-        if advice := overflow_advice(self.host.deepspeed.config):
-            self.session.reporter.announce("overflow", advice)
+        if self.host.why_no_veto is not None:
+            self.session.reporter.announce("deepspeed", LIMITS.format(self.host.why_no_veto))
+            if advice := overflow_advice(self.host.deepspeed.config):
+                self.session.reporter.announce("overflow", advice)
 
     def on_gradients(self) -> None:
         pass
@@ -83,12 +79,16 @@ class DeepSpeedAdapter(LightningAdapter):
         ends_window = deepspeed.is_gradient_accumulation_boundary()
         result = original(*args, **kwargs)
         if ends_window:
-            norm = deepspeed.get_global_grad_norm()
-            scale = deepspeed.optimizer.loss_scale if deepspeed.fp16_enabled() else 1.0
-            forced = ForcedStep(deepspeed.was_step_applied(), math.nan if norm is None else float(norm), scale)
             is_counted = not compat.is_accumulating(self.trainer)
-            self.gate.judge(None, forced=forced)
+            if self.host.zero is None:
+                self.gate.judge(None, forced=_as_made(deepspeed))
             self.gate.finish()
             if self.gate.step_was_skipped and is_counted:
                 compat.cancel_next_increment(self.trainer)
         return result
+
+
+def _as_made(deepspeed: Any) -> ForcedStep:
+    norm = deepspeed.get_global_grad_norm()
+    scale = deepspeed.optimizer.loss_scale if deepspeed.fp16_enabled() else 1.0
+    return ForcedStep(deepspeed.was_step_applied(), math.nan if norm is None else float(norm), scale)

@@ -105,26 +105,13 @@ def lightning_package_of(module: object) -> Any:
 
 
 @contextmanager
-def without_a_fit(model: ModelIndex, settings: dict[str, Any], position: Position) -> Iterator[TrainingStep]:
-    """Rebuild a step from its settings. Stand-in optimizers spare ``configure_optimizers``, which may need data."""
+def rebuilt_step(
+    model: ModelIndex, settings: dict[str, Any], position: Position, trainer: Trainer | None = None
+) -> Iterator[TrainingStep]:
+    """Rebuild a step from its settings, under a script's own Trainer or else a stand-in."""
     module: Any = model.user_module
-    package = lightning_package_of(module)
     precision = Precision(settings["autocast"], settings["default_dtype"])
-    # These are properties that would need the data, so a subclass shadows them.
-    stand_in = type(
-        "Trainer", (package.Trainer,), {k: v for k, v in settings.get("progress", {}).items() if k in _PROGRESS}
-    )
-    with _quietly():
-        trainer = stand_in(accelerator="cpu", devices=1, barebones=True, **settings["trainer"])
-    trainer.training = True  # some modules compute no loss in any other stage
-    groups = [
-        [model.parameters[name] for name in names if name in model.parameters] for names in settings["optimizers"]
-    ]
-    trainer.optimizers = [torch.optim.SGD([{"params": group}], lr=0.0) for group in groups]
-    config = import_module(f"{package.__name__}.utilities.types").LRSchedulerConfig
-    trainer.strategy.lr_scheduler_configs = [
-        config(torch.optim.lr_scheduler.ConstantLR(trainer.optimizers[0])) for _ in range(settings["schedulers"])
-    ]
+    trainer = trainer or _stand_in(model, settings)
 
     def call(*args: Any) -> Any:
         with precision.applied(model.device):
@@ -136,6 +123,27 @@ def without_a_fit(model: ModelIndex, settings: dict[str, Any], position: Positio
             model.parameters[k]: flag for k, flag in settings["untoggled"].items() if k in model.parameters
         }
         yield step
+
+
+def _stand_in(model: ModelIndex, settings: dict[str, Any]) -> Any:
+    """Return a Trainer whose made-up optimizers spare ``configure_optimizers``, which may need data."""
+    package = lightning_package_of(model.user_module)
+    # These are properties that would need the data, so a subclass shadows them.
+    kind = type(
+        "Trainer", (package.Trainer,), {k: v for k, v in settings.get("progress", {}).items() if k in _PROGRESS}
+    )
+    with _quietly():
+        trainer = kind(accelerator="cpu", devices=1, barebones=True, **settings["trainer"])
+    trainer.training = True  # some modules compute no loss in any other stage
+    groups = [
+        [model.parameters[name] for name in names if name in model.parameters] for names in settings["optimizers"]
+    ]
+    trainer.optimizers = [torch.optim.SGD([{"params": group}], lr=0.0) for group in groups]
+    config = import_module(f"{package.__name__}.utilities.types").LRSchedulerConfig
+    trainer.strategy.lr_scheduler_configs = [
+        config(torch.optim.lr_scheduler.ConstantLR(trainer.optimizers[0])) for _ in range(settings["schedulers"])
+    ]
+    return trainer
 
 
 @contextmanager

@@ -53,7 +53,7 @@ class LoopAdapter:
         self._loss: Tensor | None = None
         self._earlier: Incident | None = None
         """One that was found before the running batch."""
-        if isinstance(host.optimizer, LBFGS) or is_third_party(host.optimizer):
+        if host.zero is None and (isinstance(host.optimizer, LBFGS) or is_third_party(host.optimizer)):
             self._wrap_step()
 
     def backward(self, loss_fn: LossFunction, batch: Any, accumulate: bool) -> StepResult:
@@ -74,14 +74,15 @@ class LoopAdapter:
             self.engine.end_batch()
             return StepResult(False, self._loss, None, incident, host.is_stopped)
 
-        verdict = gate.judge(host.optimizer, self._run_again)
+        # DeepSpeed has made its step inside the backward pass.
+        verdict = gate.judge(host.optimizer, self._run_again) if host.zero is None else gate.verdict
         if not (gate.is_in_closure and verdict.is_allowed):
             incident = gate.finish() or incident
             self.engine.end_batch()
         if not verdict.is_allowed:
             self._leave_a_zero_gradient()
         self._awaits_step = verdict.makes_update and not gate.is_in_closure
-        if gate.needs_step:
+        if gate.needs_step and host.zero is None:
             self._wrap_step()
         return StepResult(verdict.makes_update, self._loss, verdict.grad_norm, incident, host.is_stopped)
 
@@ -100,14 +101,14 @@ class LoopAdapter:
         self._loss = self.gate.run_batch(batch, work, step, again)
 
     def _forward_and_backward(
-        self, loss_fn: LossFunction, batch: Any, on_loss: Callable[[Tensor], None]
+        self, loss_fn: LossFunction, batch: Any, on_loss: Callable[[Tensor, Tensor], None]
     ) -> Tensor | None:
         loss = loss_in(loss_fn(batch))
         if loss is None:
             return None
         share = loss if self.accelerator is None else loss.detach() / self.accelerator.gradient_accumulation_steps
         scaled = share if self.host.scaler is None else self.host.scaler.scale(share)
-        on_loss(scaled)
+        on_loss(scaled, loss)
         with without_autocast(loss.device):
             if self.fabric is None and self.accelerator is None:
                 scaled.backward()

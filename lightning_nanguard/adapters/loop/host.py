@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_nanguard._compat.deepspeed import Zero, is_engine, why_no_veto
 from lightning_nanguard._compat.frameworks import foreign_backend, unwrap_prepared_optimizer, unwrap_prepared_scheduler
 from lightning_nanguard._compat.lightning import inside_fabric_backward, unwrap_fabric_optimizer
 from lightning_nanguard._compat.torch import is_joining, is_replicated_in_place
@@ -37,6 +38,11 @@ class LoopHost(Host):
     def __init__(
         self, model: ModelLike, optimizer: Optimizer, scheduler: Any, scaler: Any, fabric: Any, accelerator: Any = None
     ) -> None:
+        if is_engine(model) and accelerator is not None:
+            if reason := why_no_veto(model):
+                raise ValueError(f"LoopGuard can't veto the steps of this DeepSpeed engine, since {reason}.")
+            self.zero, self.why_no_second_run = Zero(model), "DeepSpeed can't run a step again"
+            model, optimizer = self.zero.engine.module, self.zero.engine.basic_optimizer
         self.model = ModelIndex(model)
         self.optimizer = plain_optimizer(optimizer)
         schedulers = [] if scheduler is None else scheduler if isinstance(scheduler, list | tuple) else [scheduler]
@@ -52,6 +58,8 @@ class LoopHost(Host):
                 raise TypeError(f"`accelerator` must be an accelerate.Accelerator, got {accelerator!r:.80}.")
             if backend := foreign_backend(accelerator):
                 raise ValueError(f"LoopGuard can't protect a run under Accelerate's {backend}.")
+            if accelerator.distributed_type.name == "DEEPSPEED" and self.zero is None:
+                raise ValueError("Under DeepSpeed, pass LoopGuard the model that `accelerator.prepare` has returned.")
             scaler = accelerator.scaler
         scaler = scaler if fabric is None else getattr(fabric.strategy.precision, "scaler", None)
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -68,7 +76,7 @@ class LoopHost(Host):
         if dist.is_available() and dist.is_initialized():
             self._refuse_unseen_ddp()
         # A process group alone proves nothing: each rank may be training a model of its own.
-        is_shared = self.model.is_sharded or (fabric is not None and fabric.world_size > 1)
+        is_shared = self.model.is_sharded or self.zero is not None or (fabric is not None and fabric.world_size > 1)
         return Ranks.connect(self.model.device) if is_shared else Ranks()
 
     def _refuse_unseen_ddp(self) -> None:

@@ -121,7 +121,10 @@ class TransformersAdapter:
         self._run_batch(host.step, inputs)
         if not trainer.accelerator.sync_gradients:
             self.engine.record_gradients()
-        elif not self.gate.judge(host.optimizer, partial(self._run_again, inputs)).is_allowed:
+            return self._loss
+        if host.zero is None:  # DeepSpeed has made its step inside the backward pass
+            self.gate.judge(host.optimizer, partial(self._run_again, inputs))
+        if self.gate.step_was_skipped:
             self._switched_off.enter_context(compat.without_clipping(trainer))
             self._switched_off.enter_context(patched(trainer.optimizer, step=do_nothing))
             self._switched_off.enter_context(patched(trainer.lr_scheduler, step=do_nothing))
@@ -149,7 +152,7 @@ class TransformersAdapter:
             inputs.update(batch)
 
     def _backward(self, original: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
-        self.engine.record_loss(loss if self.host.scaler is None else self.host.scaler.scale(loss.detach()))
+        self.engine.record_loss(loss if self.host.scaler is None else self.host.scaler.scale(loss.detach()), loss)
         original(loss, **kwargs)
 
     def _call_event(

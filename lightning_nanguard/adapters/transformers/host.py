@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_nanguard._compat import transformers as compat
+from lightning_nanguard._compat.deepspeed import Zero, is_engine, why_no_veto
 from lightning_nanguard._compat.frameworks import foreign_backend, unwrap_prepared_optimizer, unwrap_prepared_scheduler
 from lightning_nanguard._compat.patching import patched
 from lightning_nanguard._compat.transformers import count_items, trainer_preserved
@@ -27,7 +28,9 @@ def why_not_covered(trainer: Any) -> str | None:
             "this version of transformers has another training loop. Upgrade it to 5.3 or later, or use `nanguard run`"
         )
     if backend := foreign_backend(trainer.accelerator):
-        return f"it covers one process and DDP, and this run uses {backend}"
+        return f"it covers one process, DDP, FSDP and DeepSpeed, and this run uses {backend}"
+    if is_engine(trainer.model_wrapped) and (reason := why_no_veto(trainer.model_wrapped)):
+        return f"it can't veto the steps of this DeepSpeed engine, since {reason}"
     if any(word in str(trainer.args.optim).lower() for word in ("lomo", "layerwise")):
         return "this optimizer updates the weights inside the backward pass, before a step can be checked"
     return None
@@ -38,8 +41,11 @@ class TransformersHost(Host):
 
     def __init__(self, trainer: Any, windows: int) -> None:
         self.trainer = trainer
-        self.model = ModelIndex(trainer.model_wrapped)
-        self.optimizer = unwrap_prepared_optimizer(trainer.optimizer)
+        if is_engine(engine := trainer.model_wrapped):
+            self.zero, self.why_no_second_run = Zero(engine), "DeepSpeed can't run a step again"
+            self.model, self.optimizer = ModelIndex(engine.module), engine.basic_optimizer
+        else:
+            self.model, self.optimizer = ModelIndex(trainer.model_wrapped), unwrap_prepared_optimizer(trainer.optimizer)
         self.ranks = Ranks.connect(trainer.args.device) if trainer.args.world_size > 1 else Ranks()
         scaler = trainer.accelerator.scaler
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -65,6 +71,10 @@ class TransformersHost(Host):
     @property
     def position(self) -> Position:
         return Position(self.epoch, self.global_step, self.batch_idx)
+
+    @property
+    def weighs_ranks_alike(self) -> bool:  # type: ignore[override]
+        return self.step is None or self.step.items is None or not self.trainer.args.average_tokens_across_devices
 
     def step_for_replay(self) -> Step:
         assert self.step is not None
@@ -127,9 +137,16 @@ class TrainerStep:
             has_no_items = self.items is not None and not torch.as_tensor(self.items).any()
             self.training_step(self.model, batch, count_items(self.trainer, [batch]) if has_no_items else self.items)
 
+    def move_to(self, position: Position, settings: dict[str, Any]) -> None:
+        """Take on the place in the run and the count of items of a saved step."""
+        self.trainer.state.global_step, self.trainer.state.epoch = position.global_step, position.epoch
+        if self.items is not None:
+            self.items = torch.full_like(torch.as_tensor(self.items), settings.get("items") or 0)
+
     def settings(self) -> dict[str, Any]:
         name = str(self.trainer.accelerator.mixed_precision).removeprefix("fp")
-        return {"kind": "loop", **Precision.named(f"{name}-mixed")._asdict()}
+        items = None if self.items is None else float(torch.as_tensor(self.items).sum())
+        return {"kind": "loop", **Precision.named(f"{name}-mixed")._asdict(), "items": items}
 
 
 def _own_share(value: Any, *args: Any, **kwargs: Any) -> Any:

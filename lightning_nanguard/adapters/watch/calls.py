@@ -22,6 +22,7 @@ from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.rerun.mode import storage_of
 
 MAX_OUTPUTS = 16
+_FACTS = ("loss_path", "scale", "has_bad_loss", "has_raised")
 
 
 def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -67,6 +68,9 @@ class Call:
         made = {id(storage) for call in earlier for reference in call.memory if (storage := reference()) is not None}
         return frozenset(path for path, t in batches.tensors_in(self.inputs).items() if id(storage_of(t)) in made)
 
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("module", "positional", "has_keywords", "gradients")}
+
     def release(self) -> None:
         """Let go of the loop's own tensors."""
         self.inputs, self.scalars = None, {}
@@ -98,9 +102,7 @@ class RecordedCalls:
     def __init__(self, calls: list[Call], is_all: bool, loss: Tensor | None = None) -> None:
         self.calls = calls
         self.loss_path = calls[0].path_of(loss) if is_all and len(calls) == 1 else None
-        self.extent = Extent.SOME_CALLS
-        if is_all and len(calls) == 1:
-            self.extent = Extent.ONE_CALL if self.loss_path is None else Extent.CALL_WITH_LOSS
+        self.extent = _extent_of(calls, is_all, self.loss_path)
         self.scale, self.has_bad_loss = 1.0, False
         self.has_raised = False
         """Whether an error came in the place of the backward pass, so that no output has a gradient."""
@@ -119,7 +121,22 @@ class RecordedCalls:
 
     def settings(self) -> dict[str, Any]:
         precision = self.calls[0].precision if self.calls else Precision(None, "float32")
-        return {"kind": "loop", **precision._asdict()}
+        calls = [call.settings() | {"micro": None if call is self.calls[0] else call.micro} for call in self.calls]
+        return {"kind": "loop", **precision._asdict(), "calls": calls} | {name: getattr(self, name) for name in _FACTS}
+
+    @classmethod
+    def rebuilt(cls, settings: dict[str, Any], calls: list[dict[str, Any]]) -> "RecordedCalls":
+        """Return the step that some ``settings`` describe."""
+        step = cls([], is_all=False)
+        vars(step).update({name: settings[name] for name in _FACTS})
+        for saved in calls:
+            call = Call(saved["module"], (), {}, saved["micro"])
+            call.positional, call.has_keywords = saved["positional"], saved["has_keywords"]
+            call.gradients = saved["gradients"]
+            call.precision = Precision(settings["autocast"], settings["default_dtype"])
+            step.calls.append(call)
+        step.extent = _extent_of(step.calls, True, step.loss_path)
+        return step
 
     def __call__(self, batch: Any, batch_idx: int, backward: Backward, is_last: bool) -> None:
         with inside_fabric_backward():
@@ -140,11 +157,18 @@ class RecordedCalls:
                 if gradient is not None:  # a search for rows changes their number
                     gradient = gradient / self.scale if gradient.shape == output.shape else torch.ones_like(output)
                 is_used = output.isnan() if self.has_raised else None if gradient is None else gradient != 0
-                gradients.append(None if gradient is None or self.has_bad_loss else gradient.nan_to_num(0, 0, 0))
+                # Zeros and not None, or a sharded model would make other collectives than on the healthy ranks.
+                gradients.append(None if gradient is None else gradient.nan_to_num(0, 0, 0) * (not self.has_bad_loss))
             if is_used is not None and self.has_bad_loss and _holds_nonfinite(used := output.where(is_used, 0)):
                 backward(BadOutput("the model's output", used))
         if outputs:
             backward(_WithGradients.apply(gradients, *outputs.values()))
+
+
+def _extent_of(calls: list[Call], is_all: bool, loss_path: str | None) -> Extent:
+    if not is_all or len(calls) != 1:
+        return Extent.SOME_CALLS
+    return Extent.ONE_CALL if loss_path is None else Extent.CALL_WITH_LOSS
 
 
 def _holds_nonfinite(tensor: Tensor) -> bool:

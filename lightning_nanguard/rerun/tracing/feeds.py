@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_nanguard.rerun.mode import is_freed
 from lightning_nanguard.rerun.ops import OpCall, tensors_of
 from lightning_nanguard.rerun.tracing.tape import Index
 
@@ -29,6 +30,8 @@ class Feed(NamedTuple):
 
 def feeds_of(call: OpCall, position: int, index: Index) -> list[Feed] | None:
     """Return what feeds the element at ``index`` of the output at ``position``, or ``None`` if there's no telling."""
+    if any(map(is_freed, tensors_of(call.args))):
+        return None
     operands = [tensor.detach().cpu() for tensor in tensors_of(call.args)]
     try:
         if call.info.is_pointwise:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard.base.tensors import LARGE_BYTES, can_be_overwritten, nonfinite_kind
-from lightning_nanguard.rerun.mode import ReplayMode, RunOp, storage_of
+from lightning_nanguard.rerun.mode import ReplayMode, RunOp, is_freed, storage_of
 from lightning_nanguard.rerun.ops import OpCall, tensors_of
 from lightning_nanguard.rerun.tracing.origins import Source
 from lightning_nanguard.rerun.tracing.sites import Site
@@ -160,7 +160,11 @@ _BYTES_PER_ENTRY = 4096
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return not (tensor.is_nested or tensor.is_quantized or tensor.is_complex()) and can_be_overwritten(tensor)
+    return (
+        not (tensor.is_nested or tensor.is_quantized or tensor.is_complex())
+        and can_be_overwritten(tensor)
+        and not is_freed(tensor)
+    )
 
 
 def _names_behind(places: tuple[Place | None, ...]) -> frozenset[Named]:

@@ -36,7 +36,7 @@ class Tracer:
 
     def __init__(self, mode: ReplayMode, sites: SiteFinder) -> None:
         mode.observe(self)
-        self.made_by, self.sites, self._may_edit = mode.made_by, sites, mode.undo_writes
+        self.made_by, self.sites, self._may_edit = mode.made_by, sites, mode.is_in_charge
         self.origins = Origins()
         self.is_tracing = True
         self.tick = 0
@@ -122,7 +122,7 @@ class Tracer:
         """A collective can't be repeated and may finish later, so its tensors are labelled unseen."""
         floats = [tensor for tensor in tensors_of(call.args) if can_be_nonfinite(tensor)]
         own = [origin for tensor in floats if nonfinite_kind(tensor) for origin in self.origins_of(tensor)]
-        faults = [origin for origin in own if not origin.is_mask and origin.source != "remote"]
+        faults = [origin for origin in own if not origin.is_mask and origin.source not in ("remote", "uninitialized")]
         result = run(call)
         origin = faults[0] if faults else self.origins.add(Origin("remote", "NaN"))
         if self._received is None or self._received.source == "remote":

@@ -1,0 +1,131 @@
+"""Tracing a script that only runs its model, and naming the op behind the first NaN that matters."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_nanguard._compat.frames import is_called_by_lightning
+from lightning_nanguard._compat.patching import wrapped_everywhere
+from lightning_nanguard.adapters.loop.inference import bad_output_in
+from lightning_nanguard.adapters.watch.errors import nan_beside, speaks_of_nan
+from lightning_nanguard.base.model import ModelIndex
+from lightning_nanguard.base.step import BadOutput
+from lightning_nanguard.base.tensors import nonfinite_kind
+from lightning_nanguard.checks.norms import nonfinite_among
+from lightning_nanguard.engine.evaluation import report_inference
+from lightning_nanguard.reporting import console
+from lightning_nanguard.rerun.live import LiveTrace
+from lightning_nanguard.rerun.mode import RunOp
+from lightning_nanguard.rerun.ops import OpCall, tensors_of
+from lightning_nanguard.rerun.replay import Reach
+from lightning_nanguard.rerun.sandbox import is_replaying
+from lightning_nanguard.state.module_state import attribute_tensors
+
+_HIDES_NAN = ("_to_copy", "argmax", "argmin", "multinomial")
+"""Ops that give integers, such as tokens or pixels, in which a NaN no longer shows."""
+
+
+class InferenceTrace(ExitStack):
+    """Traces from the first call of a module on. It ends with its first report, and changes nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = 0
+        """Of modules, from outside any other."""
+        self._trace, self._owner = LiveTrace(_give_up), (os.getpid(), threading.get_ident())
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._is_in_call, self._has_news = False, False
+        self._hidden: BadOutput | None = None
+        """The first NaN that an op has turned into integers."""
+        self.callback(self._trace.stop)
+        self.enter_context(wrapped_everywhere(nn.Module, "__call__", self._on_call))
+        for name in ("numpy", "tolist"):
+            self.enter_context(wrapped_everywhere(Tensor, name, self._on_leaving_torch))
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        self._report(self._hidden, error if isinstance(error, Exception) else None)
+        return bool(super().__exit__(kind, error, traceback))
+
+    def end(self, error: BaseException | None) -> None:
+        """End with the script, and say so if nothing was found."""
+        self.__exit__(None, error, None)
+        if self.calls and not self._has_news:
+            console.say(f"NaNGuard traced {self.calls} calls of the model, and none gave NaN or Inf.")
+
+    def _is_listening(self) -> bool:
+        is_scripts = self._owner == (os.getpid(), threading.get_ident()) and not is_replaying()
+        return is_scripts and not (self._is_in_call or self._has_news or torch.jit.is_tracing())
+
+    def _on_call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not self._is_listening() or is_called_by_lightning():
+            return original(module, *args, **kwargs)
+        if not self.calls:
+            self._trace.start()
+            self._trace.observe(self._notice_hidden_nan)
+        self.calls, self._is_in_call = self.calls + 1, True
+        try:
+            if module not in self._models:
+                self._meet(module)
+            output = original(module, *args, **kwargs)
+        except Exception as error:
+            self._report(self._hidden, error)
+            raise
+        finally:
+            self._is_in_call = False
+        self._report(bad_output_in(output, f"{type(module).__name__}'s output") or self._hidden)
+        return output
+
+    def _meet(self, module: nn.Module) -> None:
+        """Name a model's parts, and label what is non-finite in it from the start."""
+        model, tracer = ModelIndex(module), self._trace.tracer
+        self._models.update(model.modules)
+        self._trace.name_modules(model.module_names)
+        parts = {"parameter": model.parameters, "buffer": model.buffers(), "attribute": attribute_tensors(model)}
+        with self._trace.paused():
+            for source, tensors in parts.items() if tracer is not None else ():
+                stored = {k: t for k, t in tensors.items() if not (t.is_meta or nn.parameter.is_lazy(t))}
+                for name, tensor in nonfinite_among(stored).items():
+                    tracer.seed(tensor, source, name, () if source == "parameter" else ("-Inf",))  # type: ignore[arg-type,union-attr]
+
+    def _notice_hidden_nan(self, call: OpCall, run: RunOp) -> Any:
+        if self._hidden is None and call.info.name in _HIDES_NAN:
+            values, dtype = next(iter(tensors_of(call.args))), call.kwargs.get("dtype")
+            keeps_floats = call.info.name == "_to_copy" and (dtype is None or dtype.is_floating_point)
+            if not keeps_floats and nonfinite_kind(values) == "NaN":
+                self._hidden = BadOutput("a tensor that becomes tokens or pixels", values)
+        return run(call)
+
+    def _on_leaving_torch(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.calls and self._is_listening():
+            self._report(bad_output_in(tensor, "a tensor that leaves torch"))
+        return original(tensor, *args, **kwargs)
+
+    def _report(self, bad: BadOutput | None, error: Exception | None = None) -> None:
+        """Report a bad output, or else the NaN beside an error."""
+        if (bad is None and error is None) or (tracer := self._trace.tracer) is None:
+            return
+        with self._trace.paused():
+            if bad is None and error is not None:
+                read = (t for t in tracer.last_read if speaks_of_nan(error) and nonfinite_kind(t))
+                refused = next(read, nan_beside(error))
+                bad = None if refused is None else BadOutput("", refused)
+            if bad is None:
+                return
+            self._has_news = True
+            reach = Reach("output", bad.name) if error is None else Reach("error", type(error).__name__)
+            try:
+                report_inference(tracer, bad.tensor, reach, self.calls - 1, error)
+            except Exception as failure:
+                _give_up(failure)
+        self._hidden = None
+        self._trace.stop()
+
+
+def _give_up(error: Exception) -> None:
+    console.say(f"NaNGuard could not trace this script, and goes on: {error!r:.300}")

@@ -1,0 +1,109 @@
+"""`nanguard replay --run`, and the command that a report prints."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import printed_command, run_python
+from tests.support.stacks import require_trainer
+
+pytestmark = pytest.mark.long
+
+START = """
+import atexit, pathlib, sys
+import torch
+from torch.utils.data import DataLoader
+
+def shares(x):
+    return x / x.sum(1, keepdim=True)
+
+class Net(torch.nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": (super().forward(shares(x)) - labels).square().mean()}
+
+net, data = Net(3, int(sys.argv[2])), [{"x": torch.rand(3) * (i != 21), "labels": torch.ones(1)} for i in range(32)]
+atexit.register(pathlib.Path("model.pt").touch)
+try:
+"""
+TRAINING = {
+    "lightning": """
+    import lightning as L
+
+    class Task(L.LightningModule):
+        def __init__(self, net):
+            super().__init__()
+            self.net = net
+
+        def training_step(self, batch):
+            batch["x"] += self.global_step == 0  # so a replay must be at the bundle's step
+            return self.net(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    trainer = L.Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False)
+    trainer.fit(Task(net), DataLoader(data, 4))
+""",
+    "transformers": """
+    from transformers import Trainer, TrainingArguments
+
+    arguments = TrainingArguments("out", use_cpu=True, num_train_epochs=1, report_to="none")
+    Trainer(net, arguments, train_dataset=data).train()
+""",
+    "unedited loop": """
+    optimizer = torch.optim.Adam(net.parameters())
+    for batch in DataLoader(data, 4, shuffle=True, num_workers=1):
+        (net(batch["x"], batch["labels"])["loss"] + net(batch["x"] + 1, labels=0)["loss"]).backward()
+        optimizer.step()
+""",
+    "LoopGuard": """
+    from lightning_nanguard import LoopGuard
+
+    guard = LoopGuard(net, torch.optim.Adam(net.parameters()))
+    for batch in DataLoader(data, 4):
+        guard.backward(lambda batch: net(**batch), batch)
+""",
+}
+END = """
+finally:
+    pathlib.Path("model.pt").touch()
+"""
+
+
+def nanguard(*arguments, **kwargs):
+    return run_python("-m", "lightning_nanguard", *arguments, check=False, **kwargs)
+
+
+@pytest.mark.parametrize("host", TRAINING)
+def test_printed_command_tells_a_fix_from_none_and_runs_nothing_later(host):
+    if host == "transformers":
+        require_trainer()
+    script = Path("train.py")
+    script.write_text(START + TRAINING[host] + END)
+    command = printed_command(nanguard("run", "train.py", "--token=se cret", "1").stderr)
+    assert command[-4:] == ["--run", str(script.resolve()), "--token=se cret", "1"]
+    assert not [path for path in Path().rglob("*.*") if path.is_file() and b"se cret" in path.read_bytes()]
+    Path("model.pt").unlink()
+
+    result = nanguard(*command, "--pdb", input="p x.sum(1).min()\nc\n")
+    assert (result.returncode, "div" in result.stderr, "tensor(0." in result.stdout) == (1, True, True), result.stderr
+    script.write_text(script.read_text().replace("keepdim=True)", "keepdim=True).clamp(min=1e-6)"))
+    assert nanguard(*command).returncode == 0
+    assert not Path("model.pt").exists()
+
+
+def test_labels_from_outside_the_batch_withhold_a_fixed():
+    loop = """
+    from lightning_nanguard import LoopGuard
+
+    guard = LoopGuard(net, torch.optim.Adam(net.parameters()))
+    for x in DataLoader([sample["x"] for sample in data], 4):
+        guard.backward(lambda ones: net(x * ones, 0), torch.ones(1))
+"""
+    Path("train.py").write_text(START + loop + END)
+    result = nanguard(*printed_command(run_python("train.py", "-", "1").stderr))
+    assert (result.returncode, "takes `x` from outside the batch" in result.stderr) == (2, True), result.stderr
+
+    Path("train.py").write_text("print('nothing to do')")
+    result = nanguard("replay", next(Path().rglob("*.bundle")), "--run", "train.py")
+    assert (result.returncode, result.stderr) == (2, "nanguard: The script ended before its first training step.\n")
