@@ -216,7 +216,7 @@ def _examine(scene: Scene, debug: bool = False) -> Case | None:
             raise result.error
         result = blamed
     if result.check is None:
-        if result.has_loss and not result.with_gradient:
+        if result.has_loss and not result.with_gradient and scene.suspect.extent is Extent.WHOLE_STEP:
             raise ValueError("The loss does not depend on this model's parameters. `loss_fn` must use `model`.")
         if not result.has_loss and not getattr(scene.step, "is_inference", False):
             console.say("NaNGuard: the step gave no loss with a gradient, so no backward pass was checked.")

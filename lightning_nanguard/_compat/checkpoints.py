@@ -18,6 +18,7 @@ REBUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_parameter": lambda values, *_: values,
     "torch._utils._rebuild_parameter_with_state": lambda values, *_: values,
     "torch._utils._rebuild_sparse_tensor": lambda *arguments: arguments[1],
+    "torch.storage.UntypedStorage": torch.UntypedStorage,
     "torch._tensor._rebuild_from_type_v2": _subclass_as_tensor,
 }
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")

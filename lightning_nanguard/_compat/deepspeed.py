@@ -42,6 +42,8 @@ def backward_past_hooks(model: nn.Module, loss: Tensor) -> None:
     """Give a model its gradients without their accumulation, on which DeepSpeed's hooks would leak into a step."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if any(map(is_partitioned, parameters)):
+        if not loss.isfinite().all():  # the replay has shown its fault already
+            return
         raise RuntimeError("ZeRO stage 3 can replay only the forward pass")
     for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True):
         parameter.grad = gradient

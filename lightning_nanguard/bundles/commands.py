@@ -31,7 +31,8 @@ def replay_command(path: str, bundle: dict[str, Any], model: nn.Module | None, l
         return shell_command([*start, "--model", model_name, *(["--loss", loss_name] if loss_name else [])])
     if script := _running_script():
         return shell_command([*start, "--run", *script]) + (SCRIPT_ARGUMENTS if sys.argv[1:] else "")
-    return f"{CALL}{path!r}, model{', loss_fn' if needs_loss else ''})"
+    more = (", loss_fn" if needs_loss else "") + (", weights=checkpoint" if bundle["weights"] is None else "")
+    return f"{CALL}{path!r}, model{more})"
 
 
 def _running_script() -> list[str]:

@@ -123,10 +123,11 @@ class StateCheck:
     def _are_untrained(self, entries: list[_Entry], optimizers: Sequence[Optimizer]) -> bool:
         """Say whether these are all averages, or tensors of modules in which no optimizer has a parameter."""
         optimized = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        has_only_copies = optimized.isdisjoint(self.model.parameter_names)  # such as DeepSpeed's master weights
         trained = {""}  # each parameter, and every module above it
         for name, parameter in self.model.parameters.items():
             is_frozen = not parameter.requires_grad and not any(parameter in o.state for o in optimizers)
-            is_trained = not is_frozen and (id(parameter) in optimized or not optimized)
+            is_trained = not is_frozen and (id(parameter) in optimized or has_only_copies)
             while is_trained and name not in trained:
                 trained.add(name)
                 name = name.rpartition(".")[0]

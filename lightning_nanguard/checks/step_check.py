@@ -136,7 +136,9 @@ class StepCheck:
             )
             if failure is None and has_overflowed:
                 return Failure(sign=Sign("gradient"), index=len(window) - 1, may_be_calibration=True)
-            failure = failure and replace(failure, was_applied=bool(forced.was_applied))
+            if failure is not None:  # which was found without a look at the gradients
+                is_loss_only = failure.is_loss_only and math.isfinite(forced.grad_norm)
+                failure = replace(failure, was_applied=bool(forced.was_applied), is_loss_only=is_loss_only)
         if failure is None:
             for micro, norms in zip(window, reading.input_norms, strict=True):
                 if not math.isfinite(sum(norms)):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from lightning_nanguard.base.precision import HALF
 from lightning_nanguard.base.tensors import is_additive_mask
 from lightning_nanguard.diagnosis.findings import Diagnosis, RowBasis, Ruling, TracedFinding
 from lightning_nanguard.diagnosis.hints import BOUND_IT, Birth
@@ -141,7 +142,11 @@ def singularity(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | Non
     is_at_pole = trail is not None and trail.symptom in ("zero", "tiny", "negative")
     is_huge = Birth(origin).has_huge_operand or (trail is not None and any(abs(end.value) > 1e4 for end in trail.ends))
     is_exact_zero = trail is not None and trail.symptom == "zero" and trail.event is None
-    may_be_precision = diagnosis.uses_half and variations.scene.model.is_sharded and not is_exact_zero  # it is untested
+    # A replay in float32 widens neither a sharded model nor the gradients of half-precision weights.
+    is_half_gradient = diagnosis.is_finite_in_float64 and origin.dtype in HALF and Birth(origin).in_backward
+    may_be_precision = (
+        diagnosis.uses_half and (variations.scene.model.is_sharded or is_half_gradient) and not is_exact_zero
+    )
     if origin.source != "op" or (is_huge and not is_at_pole) or may_be_precision:
         return None
     others = variations.other_batches if not variations.scene.has_trained else None

@@ -47,7 +47,7 @@ class EmptyBatches(Repair):
             results = replayer.run(Request(index=index, runs_to_end=True)).by_rank
             guilty = (result for result, (bad, _) in zip(results, by_rank, strict=True) if index in bad)
             return all(
-                result.check == "loss" and result.has_loss and result.error is None and result.grad_norm == 0
+                result.check == "loss" and result.with_gradient and result.error is None and result.grad_norm == 0
                 for result in guilty
             )
 

@@ -1,5 +1,8 @@
 """LoopGuard in plain loops and under Fabric."""
 
+import sys
+from types import ModuleType
+
 import lightning as L
 import pytest
 import torch
@@ -88,10 +91,13 @@ def test_prepared_optimizer_without_the_accelerator_earns_a_warning():
         LoopGuard(loop.model, loop.optimizer)
 
 
-def test_report_shows_what_to_write_for_each_placeholder():
+def test_report_without_a_script_shows_the_call(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))  # as at a prompt
     model = torch.nn.Linear(2, 1)
-    guard = LoopGuard(model, torch.optim.SGD(model.parameters()))
-    report = str(guard.backward(lambda x: model(x.log()).sum(), -torch.ones(2, 2)).incident)
-    assert report.endswith("--model MODULE:FACTORY --loss MODULE:FUNCTION")
-    assert "return Linear(...)" in report
-    assert "def loss_fn(model, batch):" in report
+
+    def loss_fn(x):
+        return model(x.log()).sum()
+
+    incident = LoopGuard(model, torch.optim.SGD(model.parameters())).backward(loss_fn, -torch.ones(2, 2)).incident
+    names = {"lightning_nanguard": sys.modules["lightning_nanguard"], "model": model, "loss_fn": loss_fn}
+    assert eval(str(incident).splitlines()[-1], names).culprit.op == "log"

@@ -48,8 +48,8 @@ def test_failed_assertion_shows_the_report():
 SCRIPT = """
 import torch
 from tests.cli.test_inference import *
-model = Decoder().eval()
 torch.manual_seed(0)
+model = Decoder().eval()
 with torch.inference_mode():
     {}
 """

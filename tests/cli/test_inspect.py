@@ -61,6 +61,8 @@ def test_faults_are_told_from_masks_in_each_format(name, capsys):
         "mask": torch.tensor([NAN]),
         "small": torch.tensor([NAN]).to(torch.float8_e4m3fn),
     }
+    if name == "old.pt":  # torch can't read its own float8 in that format
+        del bad["small"]
     SAVERS[name](sound | bad, name)
     status, names = inspect(name, capsys)
     assert (status, sorted(names)) == (1, list(bad))

@@ -193,7 +193,7 @@ STATE_CURES = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(STATE_HINTS.keys() - {"initial", "compiled"}))  # those are in test_causes.py
+@pytest.mark.parametrize("name", sorted(STATE_HINTS.keys() - {"initial", "compiled", "spike"}))  # tested elsewhere
 def test_suggested_fix_cures_the_state(name):
     broken, fixed = STATE_CURES[name]
     assert first_hint(**broken) == STATE_HINTS[name]

@@ -177,15 +177,14 @@ def test_replay_checks_advice_on_precision(capsys):
     assert torch.equal(load_batch(bundle)["x"], make_batches(1)[0]["x"])
 
 
-def test_model_that_needs_an_object_gets_a_factory_to_complete():
+def test_model_that_needs_an_object_is_built_by_its_script():
     class Task(Net):
         def __init__(self, head):
             super().__init__()
             self.head = head
 
     fit(Task(nn.Linear(8, 1)), make_batches(2, [1]), guard := NaNGuard())
-    assert "return Task(head=...)" in str(guard.incidents[0])
-    assert str(guard.incidents[0]).endswith("--model MODULE:FACTORY")
+    assert "--model" not in str(guard.incidents[0])
 
 
 def test_give_up_and_summary_carry_the_known_culprit(caplog):

@@ -13,8 +13,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_nanguard import NaNGuard
+from lightning_nanguard.adapters.lightning.training_step import TrainingStep
 from lightning_nanguard.cli import main
-from tests.distributed.test_strategies import Sharded, train
+from lightning_nanguard.rerun.replay import Request
+from lightning_nanguard.rerun.replayer import Replayer
+from tests.distributed.test_strategies import SETUPS, Sharded, train
 from tests.support.helpers import NAN, Net, assert_identical, make_batches, make_trainer, run_python, without
 from tests.support.hosts import Run, assert_no_trace
 from tests.support.ranks import assert_same_on_both, batches_of_rank, on_two_ranks
@@ -41,37 +44,36 @@ class Tripwire(TorchDispatchMode):
 
 
 def rank_aborts_replays(rank, setup):
-    from lightning_nanguard.adapters.lightning.training_step import TrainingStep
-
     class Checkpointed(Sharded if setup == "fsdp2" else Net):
         def forward(self, batch):
             return self.head(self.root(checkpoint(self.body, batch["x"], use_reentrant=False), batch["gate"]))
 
-    draws, aborted, whole_step = random.Random(0), [], TrainingStep.__call__
+    draws, aborted, wire = random.Random(0), [], Tripwire(-1)
+    whole_step, reproduce = TrainingStep.__call__, Replayer.reproduce
 
-    def tripped(step, *args):
-        victim, ops = draws.randrange(2), draws.randrange(1, 260)
-        with Tripwire(ops if rank == victim else -1) as wire:
-            try:
-                whole_step(step, *args)
-            finally:
-                aborted.append(wire.ops == 0)
+    def wired_step(step, *args):
+        with wire:
+            whole_step(step, *args)
 
-    TrainingStep.__call__ = tripped
+    def abort_some_first(replayer):
+        for _ in range(4):
+            victim, ops = draws.randrange(2), draws.randrange(1, 120)
+            wire.ops = ops if rank == victim else -1
+            replayer.run(Request(with_earlier_batches=True, runs_to_end=True))
+            aborted.append(rank == victim and wire.ops <= 0)
+        wire.ops = -1
+        return reproduce(replayer)
+
+    TrainingStep.__call__, Replayer.reproduce = wired_step, abort_some_first
     options, make = {"accumulate_grad_batches": 2}, partial(Checkpointed, norm=nn.LayerNorm)
-    bad = range(2, 38, 4)
+    bad = {2: 0, 7: 1, 10: 1}  # a batch, and its rank
     for kind in ("forward", "backward"):
-        batches = make_batches(40, [b + (b % 8 > 2) for b in bad if b % 3 == rank], kind, seed=rank)
-        dropped = [b + i for b in bad if b % 3 < 2 for i in (0, 1)]
-        for _ in range(3):
-            guard = NaNGuard()
-            guarded = train(setup, batches, guard, model=make(), **options)
-            assert_identical(guarded, train(setup, without(batches, dropped), model=make(), **options))
-    print("ABORTED", sum(aborted), len(aborted))
-    assert sum(aborted) >= 5 or "replays no step" in Path("error-0.txt").read_text()
+        batches = make_batches(14, [index for index in bad if bad[index] == rank], kind, seed=rank)
+        plain = train(setup, without(batches, [2, 3, 6, 7, 10, 11]), model=make(), **options)
+        assert_identical(train(setup, batches, NaNGuard(), model=make(), **options), plain)
+    assert sum(aborted) >= 5 or "replays no step" in Path("error-0.txt").read_text(), aborted
 
 
-@pytest.mark.could_not("replay", "finish", "test the weights", "leave rows")
 @pytest.mark.parametrize("setup", ["fsdp", "fsdp2"])
 def test_replays_that_end_at_a_random_op_leave_no_mark(setup):
     on_two_ranks(rank_aborts_replays, setup)
@@ -135,8 +137,6 @@ def rank_spikes(rank, setup):
     batches, guard = make_batches(112, seed=rank), NaNGuard(spikes=True)
     batches[108]["y"] += 300 * rank
     samples = [{key: value[row] for key, value in batch.items()} for batch in batches for row in range(8)]
-    from tests.distributed.test_strategies import SETUPS
-
     model, options = SETUPS[setup]()
     make_trainer(guard, devices=2, accumulate_grad_batches=2, **options).fit(model, DataLoader(samples, 8))
     assert_same_on_both(guard)
@@ -166,7 +166,7 @@ class Energy(torch.nn.Linear):
         super().__init__(4, 6)
 
     def forward(self, x):
-        return super().forward(x).square().float().mean()
+        return super().forward(x).square().float().mean() / 100
 
 def train():
     dist.init_process_group("gloo")
@@ -198,7 +198,7 @@ def test_fix_is_confirmed_on_one_process_only_where_it_can_be_trusted(capsys):
     Path("train.py").write_text(SCRIPT)
     on_two_ranks(rank_trains_script)
     bundle = "nanguard/step-2-rank-1.bundle"
-    assert "--weights CHECKPOINT" in Path("nanguard/incidents.jsonl").read_text()
+    assert "takes them from a checkpoint" in Path("nanguard/incidents.jsonl").read_text()
 
     def status(weights, is_fixed):
         name = f"model_{is_fixed}.py"

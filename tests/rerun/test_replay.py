@@ -75,7 +75,7 @@ def test_diagnose_explains_bad_arguments():
     with pytest.raises(TypeError, match="`model` must be"):
         diagnose("model", lambda batch: batch, None)
     with pytest.raises(TypeError, match="one-element tensor"):
-        diagnose(Net(), Net(), make_batches(1)[0])
+        diagnose(Net(), lambda batch: Net().loss(batch).item(), make_batches(1)[0])
     with pytest.raises(ValueError, match="must use `model`"):
         diagnose(Net(), Net().loss, make_batches(1)[0])
     with pytest.raises(KeyError, match="gate"):

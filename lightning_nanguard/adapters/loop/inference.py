@@ -52,6 +52,8 @@ class AnyStep(LossStep):
             looking_inside as inside,
         ):
             result = self.loss_fn(batch)
+        if isinstance(result, float):
+            raise TypeError("`loss_fn` must return a one-element tensor for a loss, and not its `.item()`.")
         loss = result.get("loss", result) if isinstance(result, Mapping) else result
         is_loss = isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()
         self._returns_loss = is_loss or result is None

@@ -16,19 +16,20 @@ from lightning_nanguard.adapters.loop.inference import bad_output_in
 from lightning_nanguard.adapters.watch.errors import nan_beside, speaks_of_nan
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.step import BadOutput
-from lightning_nanguard.base.tensors import nonfinite_kind
+from lightning_nanguard.base.tensors import can_be_nonfinite, nonfinite_kind
+from lightning_nanguard.base.text import count
 from lightning_nanguard.checks.norms import nonfinite_among
 from lightning_nanguard.engine.evaluation import report_inference
 from lightning_nanguard.reporting import console
 from lightning_nanguard.rerun.live import LiveTrace
 from lightning_nanguard.rerun.mode import RunOp
-from lightning_nanguard.rerun.ops import OpCall, tensors_of
+from lightning_nanguard.rerun.ops import OpCall
 from lightning_nanguard.rerun.replay import Reach
 from lightning_nanguard.rerun.sandbox import is_replaying
 from lightning_nanguard.state.module_state import attribute_tensors
 
-_HIDES_NAN = ("_to_copy", "argmax", "argmin", "multinomial")
-"""Ops that give integers, such as tokens or pixels, in which a NaN no longer shows."""
+_HIDES_NAN = ("to", "_to_copy", "argmax", "argmin")
+"""Ops that may give integers, such as tokens or pixels, in which a NaN no longer shows."""
 
 
 class InferenceTrace(ExitStack):
@@ -56,7 +57,7 @@ class InferenceTrace(ExitStack):
         """End with the script, and say so if nothing was found."""
         self.__exit__(None, error, None)
         if self.calls and not self._has_news:
-            console.say(f"NaNGuard traced {self.calls} calls of the model, and none gave NaN or Inf.")
+            console.say(f"NaNGuard traced {count(self.calls, 'call')} of the model, and none gave NaN or Inf.")
 
     def _is_listening(self) -> bool:
         is_scripts = self._owner == (os.getpid(), threading.get_ident()) and not is_replaying()
@@ -94,12 +95,11 @@ class InferenceTrace(ExitStack):
                     tracer.seed(tensor, source, name, () if source == "parameter" else ("-Inf",))  # type: ignore[arg-type,union-attr]
 
     def _notice_hidden_nan(self, call: OpCall, run: RunOp) -> Any:
-        if self._hidden is None and call.info.name in _HIDES_NAN:
-            values, dtype = next(iter(tensors_of(call.args))), call.kwargs.get("dtype")
-            keeps_floats = call.info.name == "_to_copy" and (dtype is None or dtype.is_floating_point)
-            if not keeps_floats and nonfinite_kind(values) == "NaN":
-                self._hidden = BadOutput("a tensor that becomes tokens or pixels", values)
-        return run(call)
+        result = run(call)
+        gives_integers = call.info.name in _HIDES_NAN and not can_be_nonfinite(result)
+        if gives_integers and self._hidden is None and nonfinite_kind(call.args[0]) == "NaN":
+            self._hidden = BadOutput("a tensor that becomes tokens or pixels", call.args[0])
+        return result
 
     def _on_leaving_torch(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.calls and self._is_listening():
