@@ -12,6 +12,7 @@ SUITES = (
     overhead.synthetic,
     overhead.alternatives,
     overhead.real_models,
+    stacks.actor_critic,
     stacks.stacks,
     stacks.tracing,
     overhead.imports,

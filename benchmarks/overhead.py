@@ -22,6 +22,7 @@ QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": 
 SNAPSHOT_EVERY = 100
 NEVER = 10**9
 SHAPES = {"Wide": (12, 1024), "Deep": (150, 32), "Tiny": (2, 32)}
+MOST_READS = {"Wide": 1.1, "Deep": 0.6}
 Times = dict[str, list[float]]
 
 
@@ -127,7 +128,7 @@ def synthetic() -> Iterator[Row]:
     for name, rounds, steps in (("Wide", 300, 2), ("Deep", 300, 2), ("Tiny", 500, 10)):
         times, is_tiny = of_blocks(name, ["floor"], rounds, steps), name == "Tiny"
         yield cost(name, added(times, "guard"), times["plain"], 0.25 if is_tiny else None)
-        yield ratio(name, added(times, "guard"), added(times, "floor"), "the floor", None if is_tiny else 1.25)
+        yield ratio(name, added(times, "guard"), added(times, "floor"), "the floor", MOST_READS.get(name))
     times = of_blocks("Wide", ["floor"], 300, 2, gradient_clip_val=1.0)
     yield ratio("Wide, clipping by norm", added(times, "guard"), added(times, "floor"), "the floor", 0.5)
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks import models
 from benchmarks.overhead import NEVER, SHAPES, Module, adamw, fit, sgd
-from benchmarks.timing import DEVICE, Row, differences, now, ratio
+from benchmarks.timing import DEVICE, Row, cost, differences, now, ratio, seconds
 from lightning_nanguard import LoopGuard, NaNGuard, TransformersGuard, watch
 
 WARM_UP = 20
@@ -130,6 +130,40 @@ def stacks_on(name: str, rounds: int, steps: int) -> Iterator[Row]:
 
 def stacks() -> Iterator[Row]:
     yield from stacks_on("Tiny", rounds=60, steps=40)
+
+
+def actor_critic_step_seconds(is_guarded: bool, steps: int) -> float:
+    """Return the median time of an update as in TD3: an actor, two critics and a target, of two layers of 256."""
+
+    def mlp(inputs: int, outputs: int) -> nn.Module:
+        layers = nn.Linear(inputs, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, outputs)
+        return nn.Sequential(*layers).to(DEVICE)
+
+    actor, critics, target = mlp(17, 6), [mlp(23, 1), mlp(23, 1)], mlp(23, 1)
+    optimizers = [torch.optim.Adam(network.parameters(), 3e-4) for network in (*critics, actor)]
+    state, action, reward, following = (torch.randn(64, width, device=DEVICE) for width in (17, 6, 1, 17))
+
+    def minimise(loss: Tensor, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    def update() -> None:
+        with torch.no_grad():
+            value = reward + 0.99 * target(torch.cat([following, actor(following).tanh()], 1))
+        for critic, optimizer in zip(critics, optimizers, strict=False):
+            minimise(nn.functional.mse_loss(critic(torch.cat([state, action], 1)), value), optimizer)
+        minimise(-critics[0](torch.cat([state, actor(state).tanh()], 1)).mean(), optimizers[2])
+
+    networks = nn.ModuleList([actor, *critics, target])
+    with watch(networks, optimizers) if is_guarded else nullcontext():
+        return statistics.median([seconds(update) for _ in range(WARM_UP + steps)][WARM_UP:])
+
+
+def actor_critic() -> Iterator[Row]:
+    rounds = [[actor_critic_step_seconds(is_guarded, 30) for is_guarded in (True, False)] for _ in range(40)]
+    guarded, plain = zip(*rounds, strict=True)
+    yield cost("An actor-critic loop under `watch`", differences(guarded, plain), plain, 0.2)
 
 
 def tracing() -> Iterator[Row]:

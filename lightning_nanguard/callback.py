@@ -265,6 +265,8 @@ class NaNGuard(Guard, _Callback):
     def on_exception(self, trainer: Trainer, pl_module: "pl.LightningModule", exception: BaseException) -> None:
         if isinstance(exception, NonFiniteError):
             self._left_poisoned = exception.incident
+        if self._evaluation:
+            self._evaluation.after_error(exception)
         self._patches.close()
         self._finish(is_interrupted=True)
 

@@ -113,7 +113,7 @@ def current_hook(module: Any) -> str | None:
 
 
 def set_current_hook(module: Any, name: str | None) -> None:
-    module._current_fx_name = name
+    vars(module)["_current_fx_name"] = name  # past the slow `__setattr__` of a module
 
 
 def optimizer_wrappers(trainer: Trainer) -> list[Any]:
@@ -167,9 +167,9 @@ class Fetching(NamedTuple):
     """The batches that Lightning has taken from the iterator since."""
 
 
-def fetching(trainer: Trainer) -> Fetching | None:
+def fetching(trainer: Trainer, is_training: bool = False) -> Fetching | None:
     """Return where the running batch came from, unless several loaders were combined to make it."""
-    fetcher = trainer._active_loop._data_fetcher
+    fetcher = (trainer.fit_loop if is_training else trainer._active_loop)._data_fetcher
     combined = fetcher and fetcher.iterator
     if combined is None or not is_a(fetcher, "_PrefetchDataFetcher") or len(combined._iterator.iterators) != 1:
         return None
@@ -201,6 +201,12 @@ def has_transfer_hooks(trainer: Trainer) -> bool:
     return any(
         not getattr(getattr(o, name), "__qualname__", "").startswith("DataHooks.") for o in owners for name in names
     )
+
+
+def evaluation_ends(trainer: Trainer) -> list[tuple[object, str]]:
+    """Return the owners and name of the method that follows an evaluation's last batch, and calls its last hooks."""
+    loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
+    return [(loop, "on_run_end") for loop in loops]
 
 
 def evaluation_logs(trainer: Trainer) -> list[tuple[object, str]]:

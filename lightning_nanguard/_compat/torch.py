@@ -5,6 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -51,9 +52,8 @@ def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
 
 
-def version_of(tensor: Tensor) -> int:
-    """Return the count of in-place writes to a tensor."""
-    return tensor._version
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+"""Returns the count of in-place writes to a tensor."""
 
 
 def is_symbolic_zero(tensor: Tensor) -> bool:
@@ -256,6 +256,12 @@ def clips_with_foreach(gradient: Tensor) -> bool:
 
 CLIPPING = (torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype")
 """A function that all of torch's clipping calls first, by whatever name a script has imported that."""
+
+
+def clipping_would_raise() -> bool:
+    """Say whether the running call of torch's clipping has ``error_if_nonfinite=True``."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename == CLIPPING[0].__file__)
+    return any(frame.f_locals.get("error_if_nonfinite") for frame in frames)
 
 
 def is_from_compiled_code(node: Any) -> bool:

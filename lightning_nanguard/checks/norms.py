@@ -1,10 +1,11 @@
 """One fused pass over many tensors, and one read-back for all of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import islice
-from operator import attrgetter
+from operator import attrgetter, itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,16 +40,24 @@ class NormGroups:
         if may_stack and tensors[0].is_cpu and tensors[0].dtype in (torch.float32, torch.float64, torch.bfloat16):
             for index, tensor in enumerate(tensors):
                 by_shape.setdefault(tensor.shape, []).append(index)
-        self.stacks: list[list[int]] = []
+        stacks: list[list[int]] = []
         for shape, indices in by_shape.items():
             if len(indices) >= _MANY and 0 < shape.numel() <= _SMALL:
                 height = _STACK_ELEMENTS // shape.numel()
-                self.stacks += [indices[start : start + height] for start in range(0, len(indices), height)]
+                stacks += [indices[start : start + height] for start in range(0, len(indices), height)]
         self.is_few = may_stack and tensors[0].is_cpu and self.count < _MANY
         """Whether reading the norms one by one is quicker than stacking them."""
-        stacked = [index for stack in self.stacks for index in stack]
-        self.unstacked = sorted(set(range(self.count)).difference(stacked))
-        self.order = stacked + self.unstacked
+        stacked = [index for stack in stacks for index in stack]
+        unstacked = sorted(set(range(self.count)).difference(stacked))
+        order = stacked + unstacked
+        self.stacks, self.unstacked = list(map(_picker, stacks)), _picker(unstacked)
+        self.unshuffled = _picker(sorted(range(self.count), key=order.__getitem__))
+        """Takes the norms in the order in which they were measured, and returns them in that of the tensors."""
+
+
+def _picker(indices: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Return a quick function that takes the items at these indices from a list."""
+    return itemgetter(*indices) if len(indices) > 1 else lambda items: [items[index] for index in indices]
 
 
 UNSORTED = NormGroups([])
@@ -60,18 +69,19 @@ class Norms:
     A finite norm proves a finite tensor. An infinite one may only have overflowed.
     """
 
-    __slots__ = ("order", "vectors")
+    __slots__ = ("_groups", "_order_of_rest", "vectors")
 
     def __init__(self, tensors: list[Tensor], groups: NormGroups = UNSORTED) -> None:
         self.vectors: list[Tensor] = []
-        self.order: list[int] = []
-        """Where each norm of the vectors belongs; empty if they are in order."""
+        self._groups = groups
+        self._order_of_rest: list[int] = []
+        """Where the norms belong that come after the groups' own; empty if they are in order."""
         main, rest = tensors[: groups.count], tensors[groups.count :]
         if groups.stacks:
             for stack in groups.stacks:
-                rows = torch.stack([tensors[i] for i in stack]).reshape(len(stack), -1)
-                self.vectors.append(torch.linalg.vector_norm(rows, dim=1))
-            main = [tensors[i] for i in groups.unstacked]
+                rows = torch.stack(stack(tensors))  # type: ignore[arg-type]
+                self.vectors.append(torch.linalg.vector_norm(rows.reshape(len(rows), -1), dim=1))
+            main = list(groups.unstacked(tensors))
         alike, others = [], {}
         for position, tensor in enumerate(rest, groups.count):
             tensor = (
@@ -88,11 +98,20 @@ class Norms:
             self.vectors += _norms(main)
         elif main:
             self.vectors.append(torch.stack(_norms(main)))
-        if groups.stacks or others:
-            self.order, positions = groups.order + alike, list(others)
+        if others:
+            self._order_of_rest, positions = alike, list(others)
             for _, group, indices in group_by_device_and_dtype(list(others.values())):
                 self.vectors.append(torch.stack(_norms(group)))
-                self.order += [positions[i] for i in indices]
+                self._order_of_rest += [positions[i] for i in indices]
+
+    def put_in_order(self, values: list[float]) -> None:
+        """Move the values of the vectors to the places of their tensors."""
+        count = self._groups.count
+        if self._groups.stacks:
+            values[:count] = self._groups.unshuffled(values)
+        if self._order_of_rest:
+            for position, value in zip(self._order_of_rest, values[count:], strict=True):
+                values[position] = value
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -126,7 +145,7 @@ def _norms(group: list[Tensor]) -> tuple[Tensor, ...] | list[Tensor]:
 def read(*items: Norms | Sequence[Tensor] | None) -> list[list[float]]:
     """Bring norms and lists of one-element tensors to the CPU, stalling once for each accelerator."""
     results: list[list[float]] = []
-    shuffled: list[tuple[list[int], list[float]]] = []
+    shuffled: list[tuple[Norms, list[float]]] = []
     waiting: dict[torch.device, list[tuple[Tensor, list[float], int]]] = {}
     for item in items:
         values: list[float] = []
@@ -134,8 +153,7 @@ def read(*items: Norms | Sequence[Tensor] | None) -> list[list[float]]:
         if not item:
             continue
         if isinstance(item, Norms):
-            if item.order:
-                shuffled.append((item.order, values))
+            shuffled.append((item, values))
             item = item.vectors
         for tensor in item:
             if tensor.is_cpu and not tensor.ndim:
@@ -149,9 +167,8 @@ def read(*items: Norms | Sequence[Tensor] | None) -> list[list[float]]:
         arrived = iter(torch.cat([vector for vector, _, _ in entries]).tolist())
         for vector, values, start in entries:
             values[start : start + len(vector)] = islice(arrived, len(vector))
-    for order, values in shuffled:
-        for position, value in zip(order, values.copy(), strict=True):
-            values[position] = value
+    for norms, values in shuffled:
+        norms.put_in_order(values)
     return results
 
 

@@ -95,7 +95,8 @@ class StepCheck:
         self.buffers = buffers
         self.usual_inputs: set[UsualInput] = set()
         self._is_sharded = host.model.is_sharded
-        self._groups: dict[int, tuple[int, NormGroups]] = {}
+        self._groups: dict[tuple[int, int], NormGroups] = {}
+        """By the optimizer's ``id`` and the number of gradients."""
         self._masked_weights: dict[int, set[int]] = {}
         self._shares: dict[int, float] = {}
         self._vote = Vote(host.ranks)
@@ -109,6 +110,11 @@ class StepCheck:
         """Note the gradients' norms, so that a bad window can tell which of its batches spoiled them."""
         for optimizer in self.host.optimizers:
             micro.gradient_norms[id(optimizer)] = self._norms(optimizer, gradients_of(parameters_of(optimizer))[1], [])
+
+    def record_joint_gradients(self, micro: MicroBatch, optimizer: Optimizer) -> None:
+        """Do the same for all the optimizers that share a verdict with this one."""
+        norms = self._norms(optimizer, gradients_of(self.host.parameters_in_step(optimizer))[1], [])
+        micro.gradient_norms = dict.fromkeys(map(id, self.host.optimizers), norms)
 
     def record_reading(self, micro: MicroBatch, reading: Reading) -> None:
         """Do the same from norms that are on the CPU already."""
@@ -154,6 +160,11 @@ class StepCheck:
             if is_device_assert(error):
                 raise explained(error, self.host.model) from error
             raise
+
+    def vote_with(self, reading: Reading) -> None:
+        """Take part in the ranks' vote with numbers that have been read already."""
+        if self.host.ranks.size > 1:
+            reading.vote = self._sum_over_ranks(reading)
 
     def _queue(self, window: Window, optimizer: Optimizer | None, votes: bool) -> Queued:
         """Start all the measurements on their devices."""
@@ -211,7 +222,7 @@ class StepCheck:
             reading.spoiled_buffers, reading.stale_buffers = self.buffers.judge(norms[first_buffer:first_input])
         if queued.weights:
             reading.stale_weight = self._newly_nonfinite(optimizer, queued.weights, weight_norms)
-        if self.host.clips_by_norm and self._groups.get(id(optimizer), (0, UNSORTED))[1].is_as_clipping:
+        if self.host.clips_by_norm and self._groups[id(optimizer), first_buffer].is_as_clipping:
             reading.device_norms = queued.norms[0].vectors[0][:first_buffer]
         return reading
 
@@ -226,37 +237,40 @@ class StepCheck:
         return None
 
     def _norms(self, optimizer: Optimizer | None, gradients: list[Tensor], others: list[Tensor]) -> Norms:
-        count, groups = self._groups.get(id(optimizer), (0, UNSORTED))
-        if count != len(gradients):
+        key = (id(optimizer), len(gradients))
+        if key not in self._groups:
             # Only while every parameter has a gradient does the same count mean the same gradients.
             is_complete = len(gradients) == sum(p.requires_grad for p in self.host.parameters_in_step(optimizer))
-            groups = NormGroups(gradients, self.host.clips_by_norm) if is_complete else UNSORTED
-            self._groups[id(optimizer)] = (len(gradients), groups)
+            self._groups[key] = NormGroups(gradients, self.host.clips_by_norm) if is_complete else UNSORTED
         try:
-            return Norms(gradients + others, groups)
+            return Norms(gradients + others, self._groups[key])
         except RuntimeError:  # a gradient has changed its shape or become sparse
-            self._groups[id(optimizer)] = (len(gradients), UNSORTED)
+            self._groups[key] = UNSORTED
             return Norms(gradients + others)
 
     def _is_bad_anywhere(self, reading: Reading, optimizer: Optimizer | None) -> bool:
         """Agree with the other ranks, and make the reading's loss and norm the global ones."""
-        ranks, is_bad = self.host.ranks, reading.is_bad
+        ranks = self.host.ranks
         if ranks.size == 1:
-            return is_bad
+            return reading.is_bad
         if reading.vote and reading.vote[0] == 0 and reading.vote[1] <= ranks.size * FITS_EVERY_DTYPE**2:
             reading.grad_norm, reading.loss = math.sqrt(reading.vote[1] / ranks.size), reading.vote[2] / ranks.size
             return False
-        if self._is_sharded:
-            pairs = zip(reading.parameters, reading.norms, strict=True)
-            square = sum(norm * norm * self._shard_count(parameter) for parameter, norm in pairs)
-        else:
-            square = reading.grad_norm * reading.grad_norm
-        bad_ranks, square, loss = ranks.sum([float(is_bad), square, reading.loss])
+        bad_ranks, square, loss = self._sum_over_ranks(reading)
         reading.grad_norm, reading.loss = math.sqrt(square / ranks.size), loss / ranks.size
         if not bad_ranks:
             self._vote.accept()
             reading.overflowed = overflows(reading.grad_norm, parameters_of(optimizer))
         return bad_ranks > 0 or reading.overflowed
+
+    def _sum_over_ranks(self, reading: Reading) -> list[float]:
+        """Return the number of ranks whose step is bad, and the sums of their squared norms and their losses."""
+        if self._is_sharded:
+            pairs = zip(reading.parameters, reading.norms, strict=True)
+            square = sum(norm * norm * self._shard_count(parameter) for parameter, norm in pairs)
+        else:
+            square = reading.grad_norm * reading.grad_norm
+        return self.host.ranks.sum([float(reading.is_bad), square, reading.loss])
 
     def _shard_count(self, parameter: Tensor) -> float:
         if id(parameter) not in self._shares:

@@ -83,6 +83,10 @@ class MicroBatch:
             return cls(position, rng, NotKept("error", f"{error!r:.200}"))
         return micro
 
+    def with_step(self, step: Step, extent: Extent, position: Position) -> "MicroBatch":
+        """Return a copy of a batch that has just been captured, for a step that is known only now."""
+        return MicroBatch(position, self.rng, self.kept, step, extent, input_paths=self.input_paths, inputs=self.inputs)
+
     @property
     def batch(self) -> Any:
         return self.kept.batch if isinstance(self.kept, BatchCopy) else None

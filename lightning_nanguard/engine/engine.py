@@ -15,6 +15,7 @@ from lightning_nanguard.base.host import ForcedStep
 from lightning_nanguard.base.model import is_third_party
 from lightning_nanguard.base.step import Position, Step
 from lightning_nanguard.checks.failure import Failure
+from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.window import MicroBatch, Window
 from lightning_nanguard.engine.first_step import hand_over, is_diverted
 from lightning_nanguard.engine.responder import Responder
@@ -198,13 +199,11 @@ class Engine:
 
     def _judge(self, update: Update, optimizer: Optimizer | None, forced: ForcedStep | None) -> Verdict:
         self._recorder.buffers.notice_writes()
-        if update.reading is None or not update.is_read_early:
-            update.reading = self._recorder.check.measure(update.window, optimizer, with_other_ranks=True)
-        reading = update.reading
+        reading = update.reading = self._read_for_verdict(update, optimizer)
         failure = self._find_failure(update, forced)
         if reading.losses:
             self._figures = {"nanguard/grad_norm": reading.grad_norm, "nanguard/loss": reading.loss}
-            if "learning_rate" in self._options.repairs and optimizer is not None:
+            if self._repairs and "learning_rate" in self._options.repairs and optimizer is not None:
                 self._figures["nanguard/lr"] = self._ledger.rate_factor.rate_in_force(update.number, optimizer)
         update.case = None
         if failure or update.retry:
@@ -215,6 +214,9 @@ class Engine:
             self._restore_nonfinite_metrics()
             update.incident = self._responder.carry_out(update.case, update)
         return Verdict(is_allowed, reading.grad_norm, bool(reading.losses), reading.device_norms)
+
+    def _read_for_verdict(self, update: Update, optimizer: Optimizer | None) -> Reading:
+        return self._recorder.check.measure(update.window, optimizer, with_other_ranks=True)
 
     def retry(self) -> list[MicroBatch]:
         """After a veto, return the batches that a repair wants run again, if any, and rewind to before them.

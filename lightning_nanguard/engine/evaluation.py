@@ -4,15 +4,18 @@ Ranks may have different numbers of such batches, so each checks and replays its
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from lightning_nanguard._compat.torch import local_shard
 from lightning_nanguard.base import batches
-from lightning_nanguard.base.batch_copies import BatchCopier
+from lightning_nanguard.base.batch_copies import COPIED_BYTES, BatchCopier
 from lightning_nanguard.base.draws import Draw
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.precision import in_float32
@@ -35,6 +38,9 @@ from lightning_nanguard.rerun.replay import Attempt, Reach
 from lightning_nanguard.rerun.replayer import Replayer
 from lightning_nanguard.rerun.scene import Scene
 from lightning_nanguard.rerun.tracing.tracer import Tracer
+
+MAX_UNREAD = 16
+"""The batches whose results an accelerator may hold before the host waits for them."""
 
 
 class Output(NamedTuple):
@@ -62,17 +68,40 @@ def outputs_of_step(returned: Any, logged: Mapping[str, Any], is_prediction: boo
     return outputs
 
 
+class _Measured:
+    """A step's results, each reduced on its device to a number that shows a NaN or an infinite loss."""
+
+    def __init__(self, outputs: list[Output]) -> None:
+        self.names = [(output.check, output.name) for output in outputs]
+        self.numbers: list[Norms | list[Tensor]] = list(map(_measure, outputs))
+
+    def first_bad(self, numbers: Sequence[list[float]]) -> tuple[int, Sign] | None:
+        """Find the first bad result by its numbers. Other infinities are often meant, as in masked logits."""
+        for index, ((check, name), (number,)) in enumerate(zip(self.names, numbers, strict=True)):
+            if math.isnan(number) or (math.isinf(number) and check == "loss"):
+                return index, Sign(check, kind_of(number), name)
+        return None
+
+
+def _measure(output: Output) -> Norms | list[Tensor]:
+    if not isinstance(output.value, Tensor):
+        return [torch.tensor(output.value, dtype=torch.float64, device="cpu")]
+    value = local_shard(output.value.detach())
+    return [value.clone()] if value.numel() == 1 and value.is_floating_point() else Norms([value])
+
+
 def first_bad_output(outputs: list[Output]) -> tuple[Output, Sign] | None:
-    """Find a NaN, or an infinite loss, with one read-back. Other infinities are often meant, as in masked logits."""
-    tensors = [output.value.detach() for output in outputs if isinstance(output.value, Tensor)]
-    norms = iter(read(Norms(tensors))[0] if tensors else ())
-    for output in outputs:
-        size = next(norms) if isinstance(output.value, Tensor) else output.value
-        if math.isnan(size) or (math.isinf(size) and output.check == "loss"):
-            kind = nonfinite_kind(output.value) if isinstance(output.value, Tensor) else kind_of(size)
-            if kind is not None:
-                return output, Sign(output.check, kind, output.name)
-    return None
+    """Find a NaN, or an infinite loss, with one read-back."""
+    measured = _Measured(outputs)
+    bad = measured.first_bad(read(*measured.numbers))
+    return None if bad is None else (outputs[bad[0]], bad[1])
+
+
+class _Unread(NamedTuple):
+    stage: Stage
+    batch: MicroBatch
+    step: Step
+    results: _Measured
 
 
 class Evaluation:
@@ -89,6 +118,7 @@ class Evaluation:
         self._copier, self._generators = BatchCopier(model.devices), GlobalGenerators()
         self._batch: MicroBatch | None = None
         self._good: MicroBatch | None = None
+        self._unread: list[_Unread] = []
 
     def repaired(self) -> AbstractContextManager[Any]:
         """Return a context in which the model is as a fit's repairs have left it, for use outside that fit."""
@@ -96,6 +126,8 @@ class Evaluation:
         return in_float32(self._model, modules) if modules and self._repairs_precision else nullcontext()
 
     def begin_batch(self, batch: Any, position: Position, draw: Draw | None) -> None:
+        if len(self._unread) >= MAX_UNREAD or sum(unread.batch.size for unread in self._unread) > COPIED_BYTES:
+            self.read_results()
         rng = RandomState.capture(self._model.device, self._model.generators, self._generators)
         self._batch = MicroBatch.capture(batch if self._investigator.may_replay else None, position, rng, self._copier)
         self._batch.draw = draw
@@ -104,18 +136,31 @@ class Evaluation:
         make_room(self._batch.size, good, self._copier.limit)
 
     def end_batch(self, stage: Stage, outputs: list[Output], step: Step) -> None:
+        """Measure a batch's results. On an accelerator they are read later, so that the host need not wait."""
         batch, self._batch = self._batch, None
         assert batch is not None
-        self._copier.edited_paths.update(batch.check_loans())
-        bad = first_bad_output(outputs)
-        if bad is None:
-            self._good = batch
-            return
+        self._unread.append(_Unread(stage, batch, step, _Measured(outputs)))
+        if self._model.device.type == "cpu":
+            self.read_results()
+
+    def read_results(self) -> None:
+        """Wait once for all the batches so far, and report the bad ones. The model must still be as they saw it."""
+        unread, self._unread = self._unread, []
+        numbers = iter(read(*(number for one in unread for number in one.results.numbers)))
+        for stage, batch, step, results in unread:
+            self._copier.edited_paths.update(batch.check_loans())
+            bad = results.first_bad(list(islice(numbers, len(results.numbers))))
+            if bad is None:
+                self._good = batch
+            else:
+                self._report(stage, batch, step, bad[1])
+
+    def _report(self, stage: Stage, batch: MicroBatch, step: Step, sign: Sign) -> None:
         self._model.refresh()
         scene = Scene(
             model=self._model, step=step, window=[batch], parameters=(), is_alone=True, is_in_run=True, good=self._good
         )
-        replayer, failure = Replayer(scene, on_error=self._reporter.failed), Failure(sign=bad[1], index=0)
+        replayer, failure = Replayer(scene, on_error=self._reporter.failed), Failure(sign=sign, index=0)
         diagnosis = replace(self._investigator.diagnose(replayer, failure), rank=self._reporter.rank)
         incident = incident_of(
             Case(position=batch.position, stage=stage, failure=failure, diagnosis=diagnosis), self._model

@@ -88,8 +88,6 @@ class Update:
     """Whether an optimizer step ends it, as opposed to the end of the run or of a batch that makes none."""
     reading: Reading | None = None
     has_hidden_gradients: bool = False
-    is_read_early: bool = False
-    """Whether the reading is taken after each backward pass, and not when the optimizer steps."""
     is_trial_point: bool = False
     """Whether the optimizer has moved the weights to probe the loss, which may well be high there."""
     is_good: bool = False

@@ -1,5 +1,7 @@
 """The engines for steps that don't come one to a window: manual optimization, and a loop that is only watched."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -36,6 +38,9 @@ class ManualEngine(Engine):
 class WatchEngine(Engine):
     """For batches that are known only after their backward pass. It takes the place of ``begin_batch``."""
 
+    on_reading: Callable[[Reading], None]
+    """Gets the numbers of the open window whenever new batches of it have been read."""
+
     @property
     def has_hidden_gradients(self) -> bool:
         return self._update is not None and self._update.has_hidden_gradients
@@ -55,18 +60,39 @@ class WatchEngine(Engine):
         elif update.reading is not None:
             self._recorder.check.record_reading(update.window[-1], update.reading)
 
-    def record_backward(self, micro: MicroBatch, loss: Tensor | None, optimizer: Optimizer) -> Reading:
-        """Record a batch and measure the gradients at once, before the loop's own clipping changes them."""
+    def record_backward(self, micro: MicroBatch, loss: Tensor | None) -> None:
+        """Record a batch. Its gradients must be measured next, before the loop's own clipping changes them."""
         if self._is_diverted:
             hand_over(self._host, micro.step)
         update = self._update = self._update or self._new_update()
         self._recorder.append(update.window, micro)
         if loss is not None:
             self._recorder.add_loss(update.window, loss)
+        self._batch = micro
+
+    def read_window(self, optimizer: Optimizer) -> Reading:
+        """Measure the open window, and wait for the numbers."""
+        update = self._update
+        assert update is not None
         earlier, reading = update.reading, self._recorder.check.measure(update.window, optimizer)
         if earlier is not None and earlier.has_bad_gradients:
             reading.keep_gradients_of(earlier)
-        self._batch, update.reading, update.is_read_early = micro, reading, True
+        update.reading = reading
+        self.on_reading(reading)
+        return reading
+
+    def read_window_later(self, optimizer: Optimizer) -> None:
+        """Measure the gradients without waiting. The verdict reads the window, unless ``read_window`` comes first."""
+        assert self._update is not None
+        self._update.reading = None
+        self._recorder.check.record_joint_gradients(self._update.window[-1], optimizer)
+
+    def _read_for_verdict(self, update: Update, optimizer: Optimizer | None) -> Reading:
+        if update.reading is not None:
+            self._recorder.check.vote_with(update.reading)  # other ranks may not have read theirs yet
+            return update.reading
+        reading = super()._read_for_verdict(update, optimizer)
+        self.on_reading(reading)
         return reading
 
     def measure_again(self, optimizer: Optimizer, is_news: bool) -> Reading:

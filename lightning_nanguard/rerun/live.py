@@ -1,7 +1,7 @@
 """Tracing steps while they run, for a loop whose code can't be run again."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -16,6 +16,8 @@ from lightning_nanguard.rerun.ops import OpCall
 from lightning_nanguard.rerun.replay import Attempt, Reach
 from lightning_nanguard.rerun.tracing.sites import SiteFinder
 from lightning_nanguard.rerun.tracing.tracer import Tracer
+
+_NOT_RUNNING = nullcontext()
 
 
 class _LiveMode(ReplayMode):
@@ -98,8 +100,12 @@ class LiveTrace:
             self._running.enter_context(force_eager())
             self._running.enter_context(outermost_mode(self._mode))
 
+    def paused(self) -> AbstractContextManager[None]:
+        """Return a context in which the trace looks away."""
+        return _NOT_RUNNING if self._running is None else self._paused()
+
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def _paused(self) -> Iterator[None]:
         was_running = self.pause()
         try:
             yield

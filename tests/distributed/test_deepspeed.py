@@ -69,6 +69,7 @@ def rank_drops_under_lightning(rank, stage):
 
 
 @pytest.mark.could_not("replay a bad step, and goes on: RuntimeError('ZeRO stage 3")
+@pytest.mark.could_not("tell an overflow of the loss scale from a fault, and goes on: RuntimeError('ZeRO stage 3")
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_veto_and_rollback_under_lightning(stage):
     on_two_ranks(rank_drops_under_lightning, stage, timeout=280)

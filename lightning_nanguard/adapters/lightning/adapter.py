@@ -38,6 +38,8 @@ class LightningAdapter:
         self.clipping = SharedClipping(host.trainer, guard)
         self.checkpoint_patch = ExitStack()
         self.is_interrupted = False
+        self._training = host.trainer.state.stage
+        """Comparing with this is much quicker than ``trainer.training``."""
 
     def install(self) -> None:
         strategy, loop = self.trainer.strategy, compat.loop_methods(self.trainer)
@@ -84,13 +86,13 @@ class LightningAdapter:
         (stack or self.patches).enter_context(wrapped(owner, name, dispatch))
 
     def _before_batch_hooks(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self.trainer.training and self.guard in self.trainer.callbacks:
+        if self.trainer.state.stage is self._training and self.guard in self.trainer.callbacks:
             self.host.steps_in_batch = 0
             self.gate.before_batch()
         original(*args, **kwargs)
 
     def _after_batch_hooks(self, original: Callable[[], None]) -> None:
-        if self.trainer.training and self.guard in self.trainer.callbacks:
+        if self.trainer.state.stage is self._training and self.guard in self.trainer.callbacks:
             self.on_batch_end()
         original()
 
@@ -147,7 +149,7 @@ class LightningAdapter:
                 closure()
 
     def _update_schedulers(self, original: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
-        if self.guard not in self.trainer.callbacks:
+        if not self.trainer.lr_scheduler_configs or self.guard not in self.trainer.callbacks:
             return original(interval, *args, **kwargs)
         self.gate.step_scheduler(partial(original, interval, *args, **kwargs), is_by_step=interval == "step")
 

@@ -1,7 +1,7 @@
 """Checking a Trainer's validation, test and prediction steps, and the metrics that steer its run."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from lightning_nanguard._compat.lightning import Trainer
 from lightning_nanguard._compat.patching import do_nothing, patched, wrapped
 from lightning_nanguard._compat.torch import without_dispatch_modes
 from lightning_nanguard.adapters.lightning.host import LoaderTracker, model_of, monitored_names
+from lightning_nanguard.base.devices import is_alive
 from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.step import Backward, BadOutput, Position
 from lightning_nanguard.checks.poison import StateCheck
@@ -38,7 +39,7 @@ class EvaluationAdapter:
         self.reporter, self.on_incident = reporter, on_incident
         self.batch_idx: int | None = None
         """Set by the guard's hook before each batch. The Tuner's batches, which run without callbacks, have none."""
-        self.is_in_training = False
+        self.is_in_training = self._has_unread = False
         self._logged: dict[str, Any] = {}
         """What the running step has logged, before it is averaged or synced."""
 
@@ -49,29 +50,50 @@ class EvaluationAdapter:
     def install(self, patches: ExitStack) -> None:
         for stage, name in _STEPS.items():
             patches.enter_context(wrapped(self.trainer.strategy, name, partial(self._step, stage)))
+        for owner, name in compat.evaluation_ends(self.trainer):
+            patches.enter_context(wrapped(owner, name, self._before_end))
         for owner, name in compat.evaluation_logs(self.trainer):
             patches.enter_context(wrapped(owner, name, torch.compiler.disable(self._log)))
+
+    def _before_end(self, original: Callable[[], Any]) -> Any:
+        self.read_results()  # before the hooks, in which a callback may swap the weights
+        return original()
+
+    def read_results(self) -> None:
+        """Report the batches that have not been read yet."""
+        if self._has_unread:
+            self._has_unread = False
+            with self._repaired(), self.reporter.shielded("check an evaluation step"):
+                self.evaluation.read_results()
+
+    def after_error(self, error: BaseException) -> None:
+        """Report the batches before an error, which their NaN may have caused."""
+        if self._has_unread and isinstance(error, Exception) and is_alive(self.trainer.strategy.root_device):
+            self.read_results()
+
+    def _repaired(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.is_in_training else self.evaluation.repaired()
 
     def _log(self, original: Callable[..., None], hook: str, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         self._logged[name] = value
         original(hook, name, value, *args, **kwargs)
 
     def _step(self, stage: Stage, original: Callable[..., Any], *args: Any) -> Any:
-        batch_idx, self.batch_idx, is_watched = self.batch_idx, None, False
-        if batch_idx is not None:
+        batch_idx, self.batch_idx = self.batch_idx, None
+        if batch_idx is None:
+            return original(*args)
+        with self._repaired():
+            is_watched, self._logged = False, {}
             with self.reporter.shielded("check an evaluation step"):
                 position = Position(self.trainer.current_epoch, self.trainer.global_step, batch_idx)
                 self.evaluation.begin_batch(args[0], position, self.loaders.current_draw())
-                is_watched = True
-        if not is_watched:
-            return original(*args)
-        self._logged = {}
-        with nullcontext() if self.is_in_training else self.evaluation.repaired():
+                is_watched = self._has_unread = True
             returned = original(*args)
             logged, self._logged = self._logged, {}
-            with self.reporter.shielded("check an evaluation step"):
-                step = _EvaluationStep(self.trainer, stage, original, args[1:])
-                self.evaluation.end_batch(stage, outputs_of_step(returned, logged, stage == "predict"), step)
+            if is_watched:
+                with self.reporter.shielded("check an evaluation step"):
+                    step = _EvaluationStep(self.trainer, stage, original, args[1:])
+                    self.evaluation.end_batch(stage, outputs_of_step(returned, logged, stage == "predict"), step)
         return returned
 
 

@@ -37,9 +37,9 @@ class LoaderTracker:
         for loader in compat.loaders_in_use(trainer):
             self._patch(loader)
 
-    def current_draw(self) -> Draw | None:
+    def current_draw(self, is_training: bool = False) -> Draw | None:
         """Return how the running batch was made, if one loader collated it from samples."""
-        source = compat.fetching(self.trainer)
+        source = compat.fetching(self.trainer, is_training)
         delivered = source and batches_delivered(source.iterator, source.loader)
         if source is None or not delivered:
             return None
@@ -135,7 +135,7 @@ class TrainerHost(Host):
         return TrainingStep(self.trainer, self.training_step, self.model, self.takes_batch_idx, self.steps_in_batch)
 
     def current_draw(self) -> Draw | None:
-        return self.loaders.current_draw()
+        return self.loaders.current_draw(is_training=True)
 
     def gradients_are_scaled(self, optimizer: Optimizer | None) -> bool:
         return unscales_in_step(optimizer)

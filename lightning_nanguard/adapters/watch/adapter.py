@@ -1,12 +1,11 @@
 """Translates what the patches see of a loop into calls of the gate.
 
 Nothing marks the end of an accumulation window but the optimizer's step, and by then the loop has clipped. So the
-gradients are measured after each backward pass, and the verdict is given at the step.
+gradients are measured after each backward pass, read then or later, and the verdict is given at the step.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any, cast
 
@@ -14,14 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_nanguard._compat.torch import is_from_compiled_code, version_of
+from lightning_nanguard._compat.torch import clipping_would_raise, is_from_compiled_code, version_of
 from lightning_nanguard.adapters.watch.calls import Call, RecordedCalls, batch_of
 from lightning_nanguard.adapters.watch.host import Followers, WatchHost
 from lightning_nanguard.adapters.watch.served import ServedBatches
+from lightning_nanguard.adapters.watch.unread import Unread, UnreadBatches
 from lightning_nanguard.base.batch_copies import BatchCopy
 from lightning_nanguard.base.graphs import nodes_behind
 from lightning_nanguard.base.model import parameters_of
 from lightning_nanguard.base.rng import GlobalGenerators, RandomState
+from lightning_nanguard.base.tensors import nonfinite_kind
 from lightning_nanguard.checks.reading import Reading
 from lightning_nanguard.checks.window import MicroBatch
 from lightning_nanguard.engine.engine import Barrier
@@ -48,6 +49,10 @@ class WatchAdapter:
         self._is_in_batch = False
         self._window: list[RecordedCalls] = []
         self._reading: Reading | None = None
+        self._unread = UnreadBatches(host)
+        self._loss: Tensor | None = None
+        """Of the last batch, while that is unread."""
+        self.engine.on_reading = self._take_reading
         self._marks: list[Marks] = []
         """Of the fed optimizers' gradients, after the last backward pass."""
         self._earlier_calls: list[Call] = []
@@ -93,6 +98,7 @@ class WatchAdapter:
         return RandomState.capture(self.host.model.device, self.host.model.generators, self._generators)
 
     def _begin_batch(self, is_together: bool) -> None:
+        self._loss = None
         if self._window and not self.gate.is_in_closure and self._are_gradients_cleared():
             self._leave_window(may_judge=self.host.ranks.size == 1)
         if self._window and not self.gate.is_in_closure:
@@ -114,10 +120,16 @@ class WatchAdapter:
 
     def _leave_window(self, may_judge: bool) -> None:
         """End a window that the loop has skipped by itself. A bad one is still reported, and its buffers restored."""
+        if may_judge and self._unread:
+            self.engine.read_window(self.host.fed[0])
         if may_judge and self.engine.must_drop and not self.gate.judge(self.host.fed[0]).is_allowed:
             return self.end_step()
         self.engine.forget_window()
-        self._window, self._reading, self.host.fed = [], None, []
+        self._forget_window()
+
+    def _forget_window(self) -> None:
+        self._window, self._reading, self._loss, self.host.fed = [], None, None, []
+        self._unread.clear()
 
     # The backward pass
 
@@ -137,10 +149,12 @@ class WatchAdapter:
             fed = list(host.optimizers) if used or marks != (self._marks if self._window else [[]]) else []
         if fed and not host.may_reduce_by_hand:
             self._record_batch(RecordedCalls(used, self._call_count <= MAX_CALLS, loss), loss, fed)
-            if self._reading is not None and not self._reading.is_bad:
-                self._marks = [
-                    own for optimizer, own in zip(host.optimizers, marks, strict=True) if optimizer in host.fed
-                ]
+            is_touched = self._reading is not None and self._reading.is_bad  # the guard may have hidden them
+            self._marks = (
+                gradient_marks(host.fed)
+                if is_touched
+                else [own for optimizer, own in zip(host.optimizers, marks, strict=True) if optimizer in host.fed]
+            )
 
     def explain(self, error: Exception, refused: Tensor) -> None:
         """Report the batch in which the loop raised an error beside a NaN, and undo what it did to the model."""
@@ -150,7 +164,7 @@ class WatchAdapter:
         try:
             self.engine.report_error(error, self.host.fed[0])
         finally:
-            self._window, self._reading, self.host.fed = [], None, []
+            self._forget_window()
 
     def _record_batch(
         self, step: RecordedCalls, loss: Tensor | None, fed: list[Optimizer], refused: Tensor | None = None
@@ -162,45 +176,73 @@ class WatchAdapter:
         self._is_saved_early = self._is_clipped = False
         host.fed = [optimizer for optimizer in host.optimizers if optimizer in (*host.fed, *fed)]
         host.note_shared_pass()
-        first = (
-            step.calls[0].micro if step.calls else MicroBatch(host.position, self._random_state(), BatchCopy((), {}))
-        )
-        micro = replace(first, position=host.position, step=step, extent=step.extent, losses=[])
-        self._reading = reading = self.engine.record_backward(micro, loss, host.fed[0])
+        if step.calls:  # a copy, since the call's own would be in a cycle with the step, and outlive it
+            micro = step.calls[0].micro.with_step(step, step.extent, host.position)
+        else:
+            micro = MicroBatch(host.position, self._random_state(), BatchCopy((), {}), step, step.extent)
+        self.engine.record_backward(micro, loss)
         host.step, self._partners, self.gate.step_was_skipped = step, [], False
         host.batches += 1
-        self._window.append(step)
-        if reading.is_bad:
-            self._sparse = {p for p in reading.parameters if p.grad is not None and p.grad.is_sparse}
-            self._keep_evidence(micro, step, loss if refused is None else refused, reading)
-            self._marks = gradient_marks(host.fed)
+        self._loss = loss if refused is None else refused
+        if self._is_read_later(step):
+            self._reading = None
+            self._unread.append(Unread(micro, step, self.served.as_of_now()))
+            self._note_carried_inputs(micro, step)
+            self.engine.read_window_later(host.fed[0])
         else:
-            step.forget_gradients()
-            self.served.last_good = self.served.current
+            self._unread.append(Unread(micro, step, self.served))
+            if (reading := self.engine.read_window(host.fed[0])).is_bad:
+                self._note_carried_inputs(micro, step)
+                if not reading.has_only_bad_gradients:  # the step is sure to be dropped
+                    self.engine.hide_bad_gradients(reading)
+        self._window.append(step)
         for call in self.calls:
             call.release()
         self._earlier_calls, self.calls, self._call_count, self._is_in_batch = self.calls, [], 0, False
 
-    def _keep_evidence(self, micro: MicroBatch, step: RecordedCalls, loss: Tensor | None, reading: Reading) -> None:
-        """Note what is about to be lost of a bad batch. If the step is sure to be dropped, hide its gradients."""
-        micro.has_raised = step.has_raised
-        step.scale, step.has_bad_loss = reading.scale, loss is not None and not math.isfinite(reading.losses[-1])
-        bad = [reading.parameters[index].grad for index in reading.bad_gradients]
-        if not any(
-            len(wrapper.device_ids) > 1 for wrapper in self.host.model.threaded_wrappers
-        ):  # a trace sees one thread
-            with self.reporter.shielded("trace a live step"):
-                micro.live_trace = self.trace.explain(loss, [g for g in bad if g is not None], len(reading.parameters))
+    def _is_read_later(self, step: RecordedCalls) -> bool:
+        return (
+            self._unread.may_join(step, len(self._window))
+            and not self.gate.is_in_closure
+            and self.trace.tracer is None
+            and not (self._reading is not None and self._reading.is_bad)
+        )
+
+    def _note_carried_inputs(self, micro: MicroBatch, step: RecordedCalls) -> None:
         with self.reporter.shielded("find the samples of a batch"):
-            self.served.match(micro)
             micro.carried = step.calls[0].inputs_made_by(self._earlier_calls) if step.calls else frozenset()
+
+    def _take_reading(self, reading: Reading) -> None:
+        """Keep what explains the batches that have just been read if they are bad, and otherwise let go of it."""
+        self._reading = reading
+        if reading.is_bad:
+            self._keep_evidence(reading, self._loss)
+        else:
+            for batch in self._unread:
+                batch.step.forget_gradients()
+            self.served.last_good = self.served.current
+        self._unread.clear()
+        self._loss = None
+
+    def _keep_evidence(self, reading: Reading, loss: Tensor | None) -> None:
+        self._sparse = {p for p in reading.parameters if p.grad is not None and p.grad.is_sparse}
+        for micro, step, served in self._unread:
+            micro.has_raised = step.has_raised
+            step.scale, step.has_bad_loss = reading.scale, any(map(nonfinite_kind, micro.losses))
+            with self.reporter.shielded("find the samples of a batch"):
+                served.match(micro)
+        bad = [gradient for index in reading.bad_gradients if (gradient := reading.parameters[index].grad) is not None]
+        is_on_one_thread = all(len(wrapper.device_ids) < 2 for wrapper in self.host.model.threaded_wrappers)
+        if self._unread and is_on_one_thread:  # a trace sees no other
+            with self.reporter.shielded("trace a live step"):
+                self._unread[-1].micro.live_trace = self.trace.explain(loss, bad, len(reading.parameters))
         nodes = () if loss is None else islice(nodes_behind(loss), MAX_NODES)
         self.runs_compiled_code |= any(map(is_from_compiled_code, nodes))
-        if not reading.has_only_bad_gradients:
-            self.engine.hide_bad_gradients(reading)
 
     def before_clipping(self) -> None:
         """Keep torch's clipping from raising on bad gradients, and from passing for the loop's own cure of them."""
+        if self._unread and clipping_would_raise():
+            self.engine.read_window(self.host.fed[0])
         reading, was_clipped, self._is_clipped = self._reading, self._is_clipped, True
         if reading is not None and reading.has_bad_gradients and not was_clipped:
             with self.trace.paused():
@@ -264,12 +306,16 @@ class WatchAdapter:
         return True
 
     def _review_gradients(self, optimizer: Optimizer) -> None:
-        is_bad = self._reading is not None and self._reading.has_bad_gradients  # a write to `.data` leaves no mark
-        if not self._is_clipped and (is_bad or gradient_marks(self.host.fed) != self._marks):
+        if self._reading is None or self._is_clipped:
+            return
+        # A write to `.data` leaves no mark, so bad gradients are always looked at again.
+        if self._reading.has_bad_gradients or gradient_marks(self.host.fed) != self._marks:
             self._look_again(optimizer)
 
     def end_step(self) -> None:
         has_seen_calls = any(step.calls for step in self._window)
+        self._unread.last_window = len(self._window)
+        self._unread.clear()
         reading, self._window, self._reading, self._is_in_batch = self._reading, [], None, False
         self.calls, self._call_count = [], 0
         try:

@@ -104,11 +104,17 @@ class RecordedCalls:
         self.loss_path = calls[0].path_of(loss) if is_all and len(calls) == 1 else None
         self.extent = _extent_of(calls, is_all, self.loss_path)
         self.scale, self.has_bad_loss = 1.0, False
+        if self.loss_path is not None:  # a replay computes them itself
+            self.forget_gradients()
         self.has_raised = False
         """Whether an error came in the place of the backward pass, so that no output has a gradient."""
 
     def as_function(self) -> Step:
         return _AsFunction(self)
+
+    @property
+    def gradient_bytes(self) -> int:
+        return sum(g.numel() * g.element_size() for call in self.calls for g in call.gradients.values())
 
     def forget_gradients(self) -> None:
         """Free what only the replay of a bad batch needs."""

@@ -3,7 +3,9 @@
 import gc
 import sys
 import traceback
+import weakref
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -20,16 +22,33 @@ SCHEDULERS = (LRScheduler, ReduceLROnPlateau)
 
 
 class LiveObjects:
-    """The process's modules, schedulers, scalers and TensorBoard writers at one moment."""
+    """The process's modules, schedulers and TensorBoard writers at one moment.
+
+    Some may be garbage that waits for Python's collector. They are held weakly, so ``gc.collect`` removes those.
+    """
 
     def __init__(self) -> None:
-        gc.collect()
-        self._by_type: dict[type, list[Any]] = {}
-        for found in gc.get_objects():
-            self._by_type.setdefault(type(found), []).append(found)
+        self._writer_types = tuple(sys.modules[name].SummaryWriter for name in _WRITER_MODULES if name in sys.modules)
+        everything = gc.get_objects()
+        types = list(map(type, everything))
+        wanted = {kind for kind in set(types) if issubclass(kind, (nn.Module, *SCHEDULERS, *self._writer_types))}
+        self._found = list(map(weakref.ref, compress(everything, map(wanted.__contains__, types))))
 
     def _of(self, wanted: type | tuple[type, ...]) -> list[Any]:
-        return [found for kind, objects in self._by_type.items() if issubclass(kind, wanted) for found in objects]
+        return [found for reference in self._found if issubclass(type(found := reference()), wanted)]
+
+    def find_model(
+        self, optimizers: Sequence[Optimizer], given: ModelLike | None, called: nn.Module | None
+    ) -> ModelLike:
+        """Return the whole model, of which the user may have ``given`` a part, and the loop has ``called`` one."""
+
+        def find() -> ModelLike:
+            return self.model_of(optimizers) if given is None else self._with_wrappers(given)
+
+        # A collection takes longer than all the rest. What the loop has in hand is surely no garbage.
+        if find() is not (called if given is None else given) or self.has_deepspeed_engine():
+            gc.collect()
+        return find()
 
     def model_of(self, optimizers: Sequence[Optimizer]) -> ModelLike:
         """Return the outermost modules that hold these optimizers' parameters, or else the bare tensors."""
@@ -44,7 +63,7 @@ class LiveObjects:
             holder.add_module(f"{name}_" if hasattr(holder, name) else name, root)
         return holder
 
-    def with_wrappers(self, model: ModelLike) -> ModelLike:
+    def _with_wrappers(self, model: ModelLike) -> ModelLike:
         """Return a model inside the wrappers that it may have been given since, such as DDP's."""
         if not isinstance(model, nn.Module):
             return model
@@ -71,12 +90,11 @@ class LiveObjects:
         return [average for average in self._of(AveragedModel) if [p.shape for p in average.parameters()] == shapes]
 
     def has_deepspeed_engine(self) -> bool:
-        return any(kind.__name__ == "DeepSpeedEngine" for kind in self._by_type)
+        return any(type(module).__name__ == "DeepSpeedEngine" for module in self._of(nn.Module))
 
     def writer(self) -> Any:
         """Return the loop's ``SummaryWriter``, if it has exactly one that is open."""
-        kinds = tuple(sys.modules[name].SummaryWriter for name in _WRITER_MODULES if name in sys.modules)
-        writers: list[Any] = [writer for writer in self._of(kinds) if vars(writer).get("file_writer") is not None]
+        writers = [writer for writer in self._of(self._writer_types) if vars(writer).get("file_writer") is not None]
         return writers[0] if len(writers) == 1 else None
 
 

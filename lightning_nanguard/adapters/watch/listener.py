@@ -3,8 +3,8 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from threading import get_ident
@@ -42,8 +42,16 @@ Original = Callable[..., Any]
 
 
 class _ThreadState(threading.local):
+    """As a context, it marks the thread as busy."""
+
     is_busy = False
     """Whether the calls on this thread are the guard's own, or a part of one that it has seen."""
+
+    def __enter__(self) -> None:
+        self.is_busy = True
+
+    def __exit__(self, *error: object) -> None:
+        self.is_busy = False
 
 
 class Listener:
@@ -110,7 +118,7 @@ class Listener:
             self.adapter.engine.barrier(Barrier.RELOAD)
 
     def verify(self) -> Incident | None:
-        with self._busy(), self._trace.paused():
+        with self.thread, self._trace.paused():
             return None if self.adapter is None else self.adapter.engine.barrier(Barrier.CHECKPOINT)
 
     def is_listening(self) -> bool:
@@ -132,20 +140,12 @@ class Listener:
             self._trace.pause()
         return is_capture
 
-    @contextmanager
-    def _busy(self) -> Iterator[None]:
-        self.thread.is_busy = True
-        try:
-            yield
-        finally:
-            self.thread.is_busy = False
-
-    def _attach(self) -> WatchAdapter | None:
+    def _attach(self, called: nn.Module | None = None) -> WatchAdapter | None:
         """Find the loop's other parts, and start the engine. A loop that can't be guarded is left alone."""
         objects = LiveObjects()
         inner = [inner for outer in self.optimizers for inner in with_inner_optimizers(outer) if inner is not outer]
         self.optimizers = [optimizer for optimizer in self.optimizers if optimizer not in inner]
-        model = objects.model_of(self.optimizers) if self.model is None else objects.with_wrappers(self.model)
+        model = objects.find_model(self.optimizers, self.model, called)
         try:
             host = WatchHost(model, self.optimizers, objects)
         except ValueError as error:
@@ -179,9 +179,8 @@ class Listener:
             raise
 
     def _own_call(self, original: Original, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        adapter, thread = self.adapter, self.thread
-        thread.is_busy = True  # without `_busy`, which would cost as much as the rest of this
-        try:
+        adapter = self.adapter
+        with self.thread:
             if not torch.is_grad_enabled():
                 if module.training and adapter is not None:
                     with self._trace.paused():
@@ -191,7 +190,7 @@ class Listener:
                 return original(module, *args, **kwargs)
             self._trace.pause()
             self._trainer = get_ident()
-            adapter = adapter or self._attach()
+            adapter = adapter or self._attach(module)
             if adapter is not None and adapter.host.wrapper is not None and is_joining(adapter.host.wrapper):
                 self._give_up("Under DDP's `join` the ranks can't judge each step together.")
             call = None if self.adapter is None else self.adapter.before_call(module, args, kwargs)
@@ -200,8 +199,6 @@ class Listener:
             if call is not None:
                 call.follow(output)
             return output
-        finally:
-            thread.is_busy = False
 
     def explain(self, error: BaseException) -> None:
         """Report the NaN behind an error that is passing through the loop, if there is one."""
@@ -210,7 +207,7 @@ class Listener:
             id(error) not in self._errors and len(self._errors) < MAX_ERRORS and not isinstance(error, NonFiniteError)
         )
         if adapter is not None and is_new and isinstance(error, Exception) and adapter.host.can_survive_errors:
-            with self._busy(), self._trace.paused(), adapter.reporter.shielded("look for the cause of this error"):
+            with self.thread, self._trace.paused(), adapter.reporter.shielded("look for the cause of this error"):
                 if all(map(is_alive, adapter.host.model.devices)) and (refused := nan_beside(error)) is not None:
                     self._errors.append(id(error))
                     adapter.explain(error, refused)
@@ -223,7 +220,7 @@ class Listener:
 
     def on_backward(self, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
         loss = tensors if isinstance(tensors, Tensor) and tensors.numel() == 1 else None
-        with self._busy():
+        with self.thread:
             with self._trace.paused():
                 adapter = self.adapter
                 before = gradient_marks(self.optimizers) if adapter is None else adapter.before_backward()
@@ -261,7 +258,7 @@ class Listener:
         if not self._takes_step():
             return False, True
         self._trace.pause()
-        with self._busy():
+        with self.thread:
             adapter = self.adapter or self._attach()
             if adapter is None or optimizer not in self.optimizers:
                 return False, True
@@ -270,7 +267,7 @@ class Listener:
 
     def _end_step(self) -> None:
         if self.adapter is not None:
-            with self._busy():
+            with self.thread:
                 self.adapter.end_step()
             self._trace.after_step()
 
@@ -281,7 +278,7 @@ class Listener:
 
     def _step(self, optimizer: Optimizer, closure: Any, do_step: Callable[[Any], Any]) -> Any:
         self._trace.pause()
-        with self._busy():
+        with self.thread:
             adapter = self.adapter or self._attach()
             if adapter is None or optimizer not in self.optimizers:
                 result = do_step(closure)
@@ -315,12 +312,12 @@ class Listener:
     def on_scaler_update(self, original: Original, scaler: Any, new_scale: Any = None) -> None:
         if self.adapter is None:
             return original(scaler, new_scale)
-        with self._busy():
+        with self.thread:
             self.adapter.followers.update_scaler(original, scaler, new_scale)
 
     def on_scheduler_step(self, original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(original, scheduler, *args, **kwargs)
-        with self._busy():
+        with self.thread:
             return run() if self.adapter is None else self.adapter.followers.step_scheduler(run, scheduler)
 
     def on_average(self, original: Original, average: Any, model: Any) -> Any:

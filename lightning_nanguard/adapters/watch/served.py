@@ -1,5 +1,6 @@
 """Matching the batches that loaders have served to the steps of a loop."""
 
+import copy
 from collections import deque
 from dataclasses import replace
 from functools import partial
@@ -55,6 +56,12 @@ class ServedBatches:
                 self._loads_ahead = len(own) > 1
             is_alone = len(new) == 1 or (new[-1].number == 0 and self.last_good is None)
             self.current, self._since_last_step = new[-1] if is_alone and not self._loads_ahead else None, 0
+
+    def as_of_now(self) -> "ServedBatches":
+        """Return a copy that later batches don't change."""
+        frozen = copy.copy(self)
+        frozen._recent = self._recent.copy()
+        return frozen
 
     def clear(self) -> None:
         self._recent.clear()
