@@ -260,3 +260,35 @@ def test_fabric():
     with trainers.inside_fabric_backward():
         model(torch.ones(1)).backward()
     assert layer.bias.grad == 1
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_clipping_shows_whether_it_would_raise(raises):
+    seen, weight = [], nn.Parameter(torch.ones(2))
+    weight.sum().backward()
+
+    def spy(original, *args, **kwargs):
+        seen.append(compat.clipping_would_raise())
+        return original(*args, **kwargs)
+
+    with wrapped(*compat.CLIPPING, spy):
+        nn.utils.clip_grad_norm_([weight], 1.0, error_if_nonfinite=raises)
+    assert seen[0] is raises
+
+
+def test_evaluation_ends_before_its_last_hooks():
+    events = []
+
+    class Validated(Net):
+        def validation_step(self, batch, batch_idx):
+            events.append("batch")
+
+        def on_validation_epoch_end(self):
+            events.append("hook")
+
+    trainer = make_trainer()
+    with ExitStack() as stack:
+        for owner, name in trainers.evaluation_ends(trainer):
+            stack.enter_context(wrapped(owner, name, lambda original: events.append("end") or original()))
+        trainer.validate(Validated(), iter(make_batches(2)), verbose=False)
+    assert events == ["batch", "batch", "end", "hook"]

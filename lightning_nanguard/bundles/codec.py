@@ -3,12 +3,14 @@
 Decoding imports nothing and calls no constructor. It looks classes up among modules that are already loaded.
 """
 
+import copy
 import dataclasses
 import sys
 from collections import UserDict, namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from importlib import import_module
+from itertools import cycle
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -16,7 +18,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard._compat.torch import local_shard
-from lightning_nanguard.base.batches import MAX_DEPTH, MAX_OBJECTS, attributes_of, is_array, item_path
+from lightning_nanguard.base.batches import MAX_DEPTH, MAX_OBJECTS, attributes_of, is_array, is_record, item_path
 
 _PLAIN = (str, int, float, bool, type(None))
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -31,14 +33,21 @@ def to_cpu(tensor: Tensor) -> Tensor:
     return tensor.clone() if is_slice else tensor  # a view would save all of its storage
 
 
-def encode(value: Any, path: str, left_out: list[str]) -> Any:
-    """Return plain values and tagged tuples. What can't be stored is marked as lost, and ``left_out`` says why."""
-    return _Encoder(left_out).encode(value, path)
+class Fields(SimpleNamespace):
+    """The attributes of an object that can be rebuilt only from another of its class. See :func:`shaped_like`."""
+
+
+def encode(value: Any, path: str, left_out: list[str], with_fields: bool = False) -> Any:
+    """Return plain values and tagged tuples. What can't be stored is marked as lost, and ``left_out`` says why.
+
+    An object of an unknown class is lost, unless it is stored ``with_fields``.
+    """
+    return _Encoder(left_out, with_fields).encode(value, path)
 
 
 class _Encoder:
-    def __init__(self, left_out: list[str]) -> None:
-        self.left_out = left_out
+    def __init__(self, left_out: list[str], with_fields: bool) -> None:
+        self.left_out, self.with_fields = left_out, with_fields
         self.enclosing: set[int] = set()
         self.objects = 0
         """How many a reader will rebuild, counting a shared one each time that it is reached."""
@@ -84,6 +93,9 @@ def _encode_object(value: Any, path: str, encoder: _Encoder) -> Any:
         return ("array", value.dtype.str, list(value.shape), data, is_array(value))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return ("namedtuple", name, {key: inner(getattr(value, key), f"{path}.{key}") for key in value._fields})
+    if encoder.with_fields and is_record(value) and not isinstance(value, dict | list | tuple):
+        fields = {key: inner(item, f"{path}.{key}") for key, item in attributes_of(value).items()}
+        return ("fields", {key: item for key, item in fields.items() if not is_lost(item)})
     if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
         return ("record", name, {key: inner(item, f"{path}.{key}") for key, item in attributes_of(value).items()})
     if isinstance(value, Mapping):
@@ -141,6 +153,8 @@ class Decoder:
                 for key, item in fields.items():
                     object.__setattr__(record, key, self(item))
                 return record
+            case ("fields", fields):
+                return Fields(**{key: self(item) for key, item in fields.items()})
             case ("mapping", name, items, extras):
                 return self._mapping(self._find(name), {self(key): self(item) for key, item in items}, extras)
             case (tag, items) if tag in _COLLECTIONS:
@@ -166,6 +180,26 @@ class Decoder:
             if isinstance(found, type):
                 return found
         return None
+
+
+def shaped_like(example: Any, value: Any) -> Any:
+    """Turn each ``Fields`` in a value into a copy of the example's object at the same place, with those attributes."""
+    if isinstance(value, Fields) and is_record(example):
+        record = copy.copy(example)
+        own = attributes_of(record)
+        for key, item in vars(value).items():
+            object.__setattr__(record, key, shaped_like(own.get(key), item))
+        return record
+    if type(value) is dict and isinstance(example, Mapping):
+        return {key: shaped_like(example.get(key), item) for key, item in value.items()}
+    if type(value) in (list, tuple) and isinstance(example, list | tuple) and example:
+        return type(value)(shaped_like(own, item) for own, item in zip(cycle(example), value))
+    return value
+
+
+def has_known_class(record: object) -> bool:
+    """Say whether an object with attributes can be rebuilt without an example."""
+    return isinstance(record, Tensor | SimpleNamespace | Mapping | list | tuple) or dataclasses.is_dataclass(record)
 
 
 def is_lost(encoded: Any) -> bool:

@@ -27,15 +27,15 @@ def replay_command(path: str, bundle: dict[str, Any], model: nn.Module | None, l
     if needs_loss and (instance := bundle["step"]["model_global"]):
         model_name = model_name or _reference(function, instance)
     loss_name = _reference(function) if needs_loss and function is not unknown_loss else None
-    if model_name and (loss_name or not needs_loss):
+    if model_name and (loss_name or not needs_loss) and not bundle["needs_example"]:
         return shell_command([*start, "--model", model_name, *(["--loss", loss_name] if loss_name else [])])
-    if script := _running_script():
+    if script := running_script():
         return shell_command([*start, "--run", *script]) + (SCRIPT_ARGUMENTS if sys.argv[1:] else "")
     more = (", loss_fn" if needs_loss else "") + (", weights=checkpoint" if bundle["weights"] is None else "")
     return f"{CALL}{path!r}, model{more})"
 
 
-def _running_script() -> list[str]:
+def running_script() -> list[str]:
     """Return what names the program to Python. A notebook or a prompt has nothing."""
     main = sys.modules["__main__"]
     if "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None:

@@ -16,12 +16,14 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_nanguard._compat.frameworks import hyperparameters_of, loaded_versions
 from lightning_nanguard._compat.torch import buffers_of, tree_map
 from lightning_nanguard.base.batch_copies import BatchCopy
+from lightning_nanguard.base.batches import is_record
 from lightning_nanguard.base.model import ModelIndex, ModelLike
 from lightning_nanguard.base.precision import dtype_name
 from lightning_nanguard.base.rng import RandomState
 from lightning_nanguard.base.step import Position, Step
 from lightning_nanguard.base.version import __version__
-from lightning_nanguard.bundles.codec import Decoder, encode, is_lost, to_cpu
+from lightning_nanguard.bundles.codec import Decoder, encode, has_known_class, is_lost, shaped_like, to_cpu
+from lightning_nanguard.bundles.commands import running_script
 from lightning_nanguard.bundles.missing_parts import lost_arguments, unsaved_arguments
 from lightning_nanguard.bundles.sharding import apply_policy, as_in_the_run, sum_of_bits, weights_from
 from lightning_nanguard.checks.window import MicroBatch, UsualInput
@@ -36,7 +38,8 @@ from lightning_nanguard.state.module_state import ModuleState
 FORMAT = "lightning-nanguard bundle"
 FORMAT_VERSION = 3
 """Version 3 may have fingerprints in the place of buffers, and its names lack the prefix of ``nn.DataParallel``. It
-adds a watched loop's calls, a sharded model's fingerprint and policy, and the level of a spike."""
+adds a watched loop's calls, a sharded model's fingerprint and policy, the level of a spike, and the fields of a
+batch of an unknown class."""
 _KEYS = {"incident", "libraries", "device", "step", "window", "ends_window", "weights", "buffers", "attributes"}
 _KEYS |= {"training", "frozen", "optimized", "usual_inputs", "good_batch", "has_trained", "hparams"}
 _KEYS |= {"objects", "usual_infinities", "lost_arguments", "unsaved_arguments", "lost_in_batch"}
@@ -65,8 +68,10 @@ def pack(
     tensors = model.parameters | model.buffers()
     if guilty.missing:
         raise BundleError(why_not_kept(guilty.missing))
+    # Only pickled code could rebuild such a batch by itself. But `--run` gets another of its class from the script.
+    needs_example = is_record(guilty.batch) and not has_known_class(guilty.batch) and bool(running_script())
     window = [
-        _packed_batch(micro, left_out)
+        _packed_batch(micro, left_out, needs_example)
         for micro in scene.window[: scene.index + 1]
         if not micro.missing and _code_of(micro) is _code_of(guilty)  # a replay gets one loss function
     ]
@@ -84,6 +89,7 @@ def pack(
         "device": model.device.type,
         "step": settings,
         "window": window,
+        "needs_example": needs_example,
         "ends_window": guilty is scene.window[-1],
         "weights": None if model.is_sharded else {name: to_cpu(tensor) for name, tensor in weights.items()},
         "fingerprints": {name: [mark, dtype_name(tensors[name].dtype)] for name, mark in marks.items()},
@@ -98,16 +104,16 @@ def pack(
         "frozen": [name for name, parameter in model.parameters.items() if not parameter.requires_grad],
         "optimized": [model.name_of(parameter) for parameter in scene.parameters],
         "usual_inputs": [list(usual) for usual in scene.usual_inputs],
-        "good_batch": encode(scene.good and scene.good.batch, "batch", []),
+        "good_batch": encode(scene.good and scene.good.batch, "batch", [], needs_example),
         "has_trained": scene.has_trained,
         "hparams": {str(key): encode(value, f"hparams.{key}", left_out) for key, value in hparams.items()},
     }
 
 
-def _packed_batch(micro: MicroBatch, left_out: list[str]) -> dict[str, Any]:
+def _packed_batch(micro: MicroBatch, left_out: list[str], with_fields: bool = False) -> dict[str, Any]:
     return {
         "position": list(micro.position),
-        "batch": encode(micro.batch, "batch", left_out),
+        "batch": encode(micro.batch, "batch", [] if with_fields else left_out, with_fields),
         "rng": encode([micro.rng.cpu, micro.rng.on_device, micro.rng.python, micro.rng.numpy], "rng", left_out),
         "generators": encode([state for _, state in micro.rng.generators], "rng", left_out),
     }
@@ -133,7 +139,7 @@ def calls_in(bundle: dict[str, Any], model: ModelIndex, modules: Sequence[Module
         | {
             "module": owners[call["module"]],
             "gradients": {path: gradient.to(model.device) for path, gradient in call["gradients"].items()},
-            "micro": _micro_batch(call["micro"] or bundle["window"][-1], decode, model, bundle["device"]),
+            "micro": _micro_batch(call["micro"] or bundle["window"][-1], decode, model, bundle),
         }
         for call in bundle["step"]["calls"]
     ]
@@ -186,7 +192,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
         require_version(bundle, FORMAT_VERSION, "bundle")
         if bundle["version"] == 1:
             bundle = _from_version_1(bundle)
-        bundle = {"fingerprints": {}, "ranks": 1, "sharding": None, "spike": None} | bundle
+        bundle = {"fingerprints": {}, "ranks": 1, "sharding": None, "spike": None, "needs_example": False} | bundle
         if missing := _KEYS - bundle.keys():
             raise ValueError(f"the bundle is damaged and lacks {', '.join(sorted(missing))}")
         bundle["incident"] = replace(incident_from_dict(bundle["incident"]), bundle=path)
@@ -266,8 +272,8 @@ def unpacked(
         for module in model.modules:
             module.training = bundle["training"].get(model.module_names[id(module)], module.training)
 
-        window = [_micro_batch(saved, decode, model, bundle["device"]) for saved in bundle["window"]]
-        good = decode(bundle["good_batch"])
+        window = [_micro_batch(saved, decode, model, bundle) for saved in bundle["window"]]
+        good = _batch(bundle["good_batch"], decode, bundle)
         yield Scene(
             model=model,
             step=step,
@@ -298,12 +304,20 @@ def _outsiders(bundle: dict[str, Any], model: ModelIndex) -> set[str]:
     return set(bundle["optimized"]) - model.parameters.keys()
 
 
-def _micro_batch(saved: dict[str, Any], decode: Decoder, model: ModelIndex, device: str) -> MicroBatch:
-    decode_on_cpu = Decoder(torch.device("cpu"))
+def _micro_batch(saved: dict[str, Any], decode: Decoder, model: ModelIndex, bundle: dict[str, Any]) -> MicroBatch:
+    device, decode_on_cpu = bundle["device"], Decoder(torch.device("cpu"))
     cpu, on_device, python, numpy = decode_on_cpu(saved["rng"])
     generators = list(zip(model.generators, decode_on_cpu(saved["generators"]), strict=False))
     rng = RandomState(cpu, model.device, on_device if device == model.device.type else None, python, numpy, generators)
-    return MicroBatch(Position(*saved["position"]), rng, BatchCopy(decode(saved["batch"]), {}))
+    return MicroBatch(Position(*saved["position"]), rng, BatchCopy(_batch(saved["batch"], decode, bundle), {}))
+
+
+def _batch(encoded: Any, decode: Decoder, bundle: dict[str, Any]) -> Any:
+    if not bundle["needs_example"]:
+        return decode(encoded)
+    if "example" not in bundle:
+        raise BundleError("Only the script can make a batch of this bundle's class. Use `nanguard replay --run`.")
+    return shaped_like(bundle["example"], decode(encoded))
 
 
 def _set_parameter(parameter: Tensor, values: Tensor, requires_grad: bool, gradient: Tensor | None) -> None:

@@ -103,6 +103,8 @@ class Doubt:
             self.reason = "the model was sharded, and these are not the weights of that step (see --weights)"
         elif other:
             self.reason = f"the loss function takes `{other[0]}` from outside the batch, and it is not that step's"
+        elif bundle["needs_example"]:
+            self.reason = "a part of the batch may be that of the script's first batch"
         elif spike and not spike["is_measured"]:
             self.reason = "no replay in the run showed the spike with this batch"
         self._path = f"{bundle['incident'].bundle}.reproduced"

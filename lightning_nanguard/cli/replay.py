@@ -68,7 +68,7 @@ class _ScriptReplay:
         command = self.arguments.script[is_module:]
         if not command or self.arguments.loss:
             raise ValueError("--run takes the script and its arguments, and the script supplies the loss.")
-        divert_first_step(lambda model, step: self._end_with(partial(self._replay, model, step)))
+        divert_first_step(lambda *first: self._end_with(partial(self._replay, *first)))
         register_optimizer_step_post_hook(lambda *_: self._end_with(_refuse_unguarded_step))
         try:
             with on_one_process(self.bundle["ranks"]):
@@ -95,7 +95,7 @@ class _ScriptReplay:
             finally:
                 os._exit(status)
 
-    def _replay(self, model: ModelIndex, step: Step) -> Incident | None:
+    def _replay(self, model: ModelIndex, step: Step, batch: Any) -> Incident | None:
         saved, own = self.bundle["step"], step.settings()
         name, saved_name = getattr(step.function, "__name__", None), saved.get("function")
         if hasattr(step, "loss_fn") and saved_name not in (None, name):
@@ -103,13 +103,11 @@ class _ScriptReplay:
                 f"The first step's loss is {name}, and the bundle's is {saved_name}. Use --model and --loss."
             )
         precision = Precision(own["autocast"], own["default_dtype"])
-        options = self.options
-        if options.precision is None and precision != (
-            saved["autocast"],
-            saved["default_dtype"],
-        ):  # that may be the fix
+        options, has_changed = self.options, precision != (saved["autocast"], saved["default_dtype"])
+        if options.precision is None and has_changed:  # that may be the fix
             options = options._replace(precision=next((k for k, v in PRECISIONS.items() if v == precision), None))
-        return replay_loaded(self.bundle, model.parameters if model.root is None else model.root, step, options)
+        bundle = self.bundle | {"example": batch}
+        return replay_loaded(bundle, model.parameters if model.root is None else model.root, step, options)
 
 
 def _end_workers() -> None:

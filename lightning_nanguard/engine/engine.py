@@ -121,7 +121,7 @@ class Engine:
         ``step`` is its own, where that differs from batch to batch. A batch from ``retry`` is passed as ``again`` too.
         """
         if self._is_diverted:
-            hand_over(self._host, step)
+            hand_over(self._host, step, batch)
         update = self._update = self._update or self._new_update()
         if update.progress is Progress.ALLOWED:
             update.evaluate_again()

@@ -63,7 +63,7 @@ class WatchEngine(Engine):
     def record_backward(self, micro: MicroBatch, loss: Tensor | None) -> None:
         """Record a batch. Its gradients must be measured next, before the loop's own clipping changes them."""
         if self._is_diverted:
-            hand_over(self._host, micro.step)
+            hand_over(self._host, micro.step, micro.batch)
         update = self._update = self._update or self._new_update()
         self._recorder.append(update.window, micro)
         if loss is not None:

@@ -114,7 +114,8 @@ class Snapshots:
         size = max(size_of_snapshot(self.host, frozen.copies), 1)
         held = sum(size_in_bytes(copy.values) for snapshot in self.kept for copy in snapshot.vault.copies.values())
         # The job may have grown since the budget was set, so leave it half of what is free now.
-        allowed = min(self.budget.total, held + frozen.size + self.budget.free() / 2)
+        needs_more = held < MAX_SNAPSHOTS * size or frozen.size < frozen.full_size  # asking costs a millisecond
+        allowed = min(self.budget.total, held + frozen.size + (self.budget.free() / 2 if needs_more else 0))
         if self.host.ranks.any(frozen.size > 0 and size + frozen.size > allowed):
             frozen.drop_copies()
             self._drop_all()

@@ -3,7 +3,10 @@
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
+from lightning_nanguard import load_batch, replay
 from tests.support.helpers import printed_command, run_python
 from tests.support.stacks import require_trainer
 
@@ -107,3 +110,29 @@ def test_labels_from_outside_the_batch_withhold_a_fixed():
     Path("train.py").write_text("print('nothing to do')")
     result = nanguard("replay", next(Path().rglob("*.bundle")), "--run", "train.py")
     assert (result.returncode, result.stderr) == (2, "nanguard: The script ended before its first training step.\n")
+
+
+def test_batch_of_an_unknown_class_is_rebuilt_from_the_scripts_own():
+    loop = """
+    from lightning_nanguard import LoopGuard
+
+    class Graphs:
+        def __init__(self, samples):
+            self.parts, self.count = {"nodes": torch.stack([sample["x"] for sample in samples])}, len(samples)
+
+        def nodes(self):
+            return self.parts["nodes"].view(self.count, 3)
+
+    guard = LoopGuard(net, torch.optim.Adam(net.parameters()))
+    for batch in DataLoader(data[:22], 4, collate_fn=Graphs):
+        guard.backward(lambda batch: net(batch.nodes(), 0), batch)
+"""
+    script = Path("train.py")
+    script.write_text(START + loop + END)
+    command = printed_command(run_python("train.py", "-", "1").stderr)
+    assert load_batch(command[1]).count == 2
+    with pytest.raises(ValueError, match="Use `nanguard replay --run`"):
+        replay(command[1], nn.Linear(3, 1), torch.sum)
+    assert nanguard(*command).returncode == 1
+    script.write_text(script.read_text().replace("keepdim=True)", "keepdim=True).clamp(min=1e-6)"))
+    assert nanguard(*command).returncode == 0

@@ -12,6 +12,7 @@ from torch import nn
 from torchmetrics import MeanSquaredError
 
 from lightning_nanguard import LoopGuard, NaNGuard, is_replaying, replay, watch
+from lightning_nanguard.adapters.loop.host import LoopHost
 from lightning_nanguard.base.ranks import Ranks
 from tests.support.helpers import At, ManualNet, Net, assert_identical, fit, make_batches, state_of, without
 from tests.support.ranks import in_processes
@@ -110,6 +111,34 @@ def test_one_stall_with_two_ranks(sim):
     assert all(guard.backward(model.loss, batch).ok for batch in batches[3:11])
     assert sim.STALLS.total() == 8, sim.STALLS
     assert guard.backward(model.loss, batches[11]).incident.culprit.rank == 1
+
+
+@functools.partial(simulated, processes=2)
+def test_one_stall_with_two_watched_ranks_even_if_only_one_reads_early(sim):
+    torch.distributed.init_process_group("gloo")
+    rank, model = torch.distributed.get_rank(), Bare().to(sim.DEVICE)
+    optimizer = torch.optim.SGD(model.parameters())
+    batches = make_batches(12, [10] if rank else [], "forward")
+    batches = [{key: value.to(sim.DEVICE) for key, value in batch.items()} for batch in batches]
+
+    def step(window, error_if_nonfinite=False):
+        optimizer.zero_grad()
+        for batch in window:
+            F.mse_loss(model(batch), batch["y"]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=error_if_nonfinite)
+        optimizer.step()
+
+    # DDP itself has no kernels for this device.
+    LoopHost._connect = lambda host, _: Ranks.connect(sim.DEVICE)
+    with watch(model, optimizer) as guard:
+        step(batches[:2])
+        step(batches[2:4], error_if_nonfinite=rank == 0)
+        sim.STALLS.clear()
+        for start in (4, 6, 8):
+            step(batches[start : start + 2])
+        assert sim.STALLS.total() == 3, sim.STALLS
+        step(batches[10:])
+    assert [(incident.batch_idx, incident.culprit.rank) for incident in guard.incidents] == [(10, 1)]
 
 
 @functools.partial(simulated, processes=2)
