@@ -137,7 +137,8 @@ def replay_loaded(
         raise bundles.BundleError(f"The step is finite, but that can't be trusted: {lack}.{advice}")
     differences = tuple(bundles.differences(contents, index))
     if case is not None:
-        case.bundle, case.differences = SavedBundle(contents["incident"].bundle), differences
+        case.bundle = SavedBundle(contents["incident"].bundle)
+        case.differences = (*differences, *_out_of_reach(contents["incident"]))
         incident = incident_of(case, index)
         if _symptom_of(incident) == _symptom_of(contents["incident"]):
             doubt.note_failure()
@@ -150,6 +151,13 @@ def replay_loaded(
     for difference in differences:
         console.say(f"NaNGuard: the replay may differ from the run: {difference}.")
     return None
+
+
+def _out_of_reach(saved: Incident) -> Iterator[str]:
+    """Say if the likely fix is one that a replay can't show."""
+    blame = saved.culprit and saved.culprit.blame
+    if part := {"sample": "batch", "loader": "batch", "state": "weights and buffers"}.get(blame or ""):
+        yield f"the bundle brings its own {part}, so a fix of those shows only when you train again"
 
 
 def _modules_of(*definitions: object) -> list[ModuleType]:

@@ -1,4 +1,27 @@
-"""Instance attributes that are replaced for a while and then put back."""
+"""Attributes that are replaced for a while and then put back, however their block ends.
+
+All patches on other libraries go through here. Those on a class or a module are in bold; the others touch one object.
+
+- A Lightning fit, for the veto and the barriers: the strategy's steps, ``backward`` and ``on_exception``; the loops'
+  methods around a batch, a validation, an epoch's end, the run's end and the schedulers; ``save_checkpoint``;
+  ``clip_grad_by_norm``; in manual optimization each optimizer's ``step``.
+- Any Lightning stage, to check results before they are averaged: the strategy's evaluation steps and
+  ``process_dataloader``, and the loops' logging and ends.
+- ``TransformersGuard``, for the veto and the counters: the Trainer's ``_run_epoch``, ``get_batch_samples``,
+  ``training_step``, ``_maybe_log_save_evaluate`` and ``_save_checkpoint``; ``accelerator.backward``; ``call_event``; a
+  logger's ``on_log``; **rotate_checkpoints**, so that those of undone steps go first; for a dropped step, the clipping
+  and the optimizer's and scheduler's ``step``.
+- ``LoopGuard``: the optimizer's ``step``, if it takes a closure, is not torch's, or has a lowered rate.
+- DeepSpeed: the engine's ``step``, and for a dropped one the optimizer's ``_update_scale``.
+- ``watch``: the optimizer's ``step``, and **those in adapters/watch/patches.py**, once for all watches.
+- ``nanguard run``: **Optimizer.__init__, transformers.Trainer.train, DataLoader._get_iterator** and, until there is an
+  optimizer, **Tensor.backward**. With ``--trace``, also **Module.__call__, Tensor.numpy and Tensor.tolist**.
+- A loader in use, to learn each batch's indices: its ``batch_sampler``, as an iterator is made.
+- A step that runs again for a repair, so that it counts once: the hooks of the module and of other callbacks.
+- The precision repair: the chosen modules' ``forward``, and **TorchScript's make_stub**.
+- A replay, to leave the run alone: logging; the steps of optimizers and schedulers; the ``forward`` of DDP and
+  ``DataParallel``; **Fabric's flag for a backward pass**; and on its own thread **those in rerun/fence.py**.
+"""
 
 import inspect
 import operator

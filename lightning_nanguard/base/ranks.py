@@ -1,4 +1,8 @@
-"""How the processes of a run agree. With one process, nothing here communicates."""
+"""How the processes of a run agree. With one process, nothing here communicates.
+
+Every collective is reached by all ranks or by none: each branch around one depends only on values that the ranks share.
+In a diagnosis one rank leads a search, while the others serve its requests.
+"""
 
 import atexit
 import time

@@ -125,7 +125,10 @@ class _SavedScaler:
 
 
 def _is_pruning_mask(model: ModelIndex, module: nn.Module, key: str) -> bool:
-    """Recognise zeros and ones that no step writes, or a buffer that was removed. Pruning outlives a rollback."""
+    """Recognise zeros and ones that no step writes, or a buffer that was removed. Pruning outlives a rollback.
+
+    A step's write through ``.data`` is seen only if that step was dropped.
+    """
     if id(module) not in model.module_names or (id(module), key) in model.buffers_that_steps_write:
         return False
     present = dict(buffers_of(module).items())  # TorchScript's tables are no dicts

@@ -96,9 +96,8 @@ def test_validation_waits_once_for_many_batches_and_never_inside_one(sim):
 
     def added(count):
         def run(*guard):
-            make_trainer(*guard, waits, accelerator="sim", inference_mode=False).validate(
-                Validated(), loader(make_batches(count))
-            )
+            trainer = make_trainer(*guard, waits, accelerator="sim", inference_mode=False)
+            trainer.validate(Validated(), loader(make_batches(count)))
 
         return waits_of(sim, lambda: run(NaNGuard())) - waits_of(sim, run)
 

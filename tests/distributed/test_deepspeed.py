@@ -1,5 +1,6 @@
 """The real DeepSpeed engine, on the CPU."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,15 @@ import torch
 from lightning_nanguard import NaNGuard, NonFiniteError
 from lightning_nanguard._compat import deepspeed as compat
 from tests.support.helpers import NAN, At, Net, assert_identical, fit, make_batches, without
-from tests.support.hosts import Run, assert_no_trace
+from tests.support.hosts import Run
 from tests.support.ranks import assert_same_on_both, batches_of_rank, on_two_ranks
-from tests.support.sharding import CpuDeepSpeed, let_deepspeed_use_the_cpu, local
+from tests.support.sharding import (
+    CpuDeepSpeed,
+    ShardedAccelerate,
+    assert_bad_batch_of_rank_1_leaves_no_trace,
+    let_deepspeed_use_the_cpu,
+    local,
+)
 from tests.support.stacks import train_with_transformers
 
 pytestmark = pytest.mark.slow
@@ -88,18 +95,29 @@ class TransformersWithZero:
 
 def rank_drops_under_transformers(rank, stage):
     let_deepspeed_use_the_cpu()
-    harness = TransformersWithZero(stage)
-    assert not assert_no_trace(harness, make_batches(12), [], {}).incidents
-    for action, kind, dropped in (("skip", "forward", [6, 7]), ("rollback", "backward", range(4, 8))):
-        run = assert_no_trace(harness, make_batches(12, [7], kind), dropped, {"action": action, "snapshot_every": 2})
-        assert_same_on_both(run.guard)
-        (incident,) = run.incidents
-        assert stage == 3 or (incident.culprit.phase, incident.culprit.rank) == (kind, 1), incident
+    assert_bad_batch_of_rank_1_leaves_no_trace(TransformersWithZero(stage), names_culprit=stage < 3)
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_veto_and_rollback_under_transformers(stage):
     on_two_ranks(rank_drops_under_transformers, stage, timeout=280)
+
+
+def rank_drops_under_accelerate(rank, stage):
+    from accelerate import DeepSpeedPlugin
+
+    def plugins():
+        config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": {"stage": stage, "overlap_comm": False}}
+        return {"deepspeed_plugin": DeepSpeedPlugin(config | {"gradient_accumulation_steps": 1})}
+
+    let_deepspeed_use_the_cpu()
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    assert_bad_batch_of_rank_1_leaves_no_trace(ShardedAccelerate(plugins, state_of), names_culprit=stage < 3)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_veto_and_rollback_under_accelerate(stage):
+    on_two_ranks(rank_drops_under_accelerate, stage, timeout=280)
 
 
 def rank_lacks_a_private_name(rank):

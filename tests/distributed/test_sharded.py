@@ -21,7 +21,13 @@ from tests.distributed.test_strategies import SETUPS, Sharded, train
 from tests.support.helpers import NAN, Net, assert_identical, make_batches, make_trainer, run_python, without
 from tests.support.hosts import Run, assert_no_trace
 from tests.support.ranks import assert_same_on_both, batches_of_rank, on_two_ranks
-from tests.support.sharding import let_accelerate_shard, local, needs_fsdp2
+from tests.support.sharding import (
+    ShardedAccelerate,
+    assert_bad_batch_of_rank_1_leaves_no_trace,
+    let_accelerate_shard,
+    local,
+    needs_fsdp2,
+)
 from tests.support.stacks import NetWithLoss, require_trainer, train_with_transformers
 
 pytestmark = [pytest.mark.long, needs_fsdp2]
@@ -95,7 +101,6 @@ class ShardedTransformers:
 
 
 def rank_keeps_the_promises_under_transformers(rank):
-    let_accelerate_shard()
     harness = ShardedTransformers()
     assert not assert_no_trace(harness, make_batches(12), [], {}).incidents
     for action, kind, dropped in (
@@ -109,9 +114,29 @@ def rank_keeps_the_promises_under_transformers(rank):
         assert (incident.culprit.phase, incident.culprit.rank, incident.culprit.rows) == (kind, 1, (3,)), incident
 
 
-def test_promises_hold_under_transformers_with_fsdp2():
+def rank_keeps_the_promises_under_accelerate(rank):
+    from accelerate import FullyShardedDataParallelPlugin
+
+    def plugins():
+        return {"fsdp_plugin": FullyShardedDataParallelPlugin(fsdp_version=2)}
+
+    def shards(model):
+        own = [local(parameter) for parameter in model.parameters()]
+        assert sum(map(torch.numel, own)) < 0.7 * sum(map(torch.numel, Net().parameters())), "it is not sharded"
+        return own
+
+    assert_bad_batch_of_rank_1_leaves_no_trace(ShardedAccelerate(plugins, shards))
+
+
+def rank_keeps_the_promises(rank):
+    let_accelerate_shard()
+    rank_keeps_the_promises_under_transformers(rank)
+    rank_keeps_the_promises_under_accelerate(rank)
+
+
+def test_promises_hold_under_transformers_and_accelerate_with_fsdp2():
     require_trainer()
-    on_two_ranks(rank_keeps_the_promises_under_transformers)
+    on_two_ranks(rank_keeps_the_promises)
 
 
 def rank_has_corrupt_data(rank, setup):

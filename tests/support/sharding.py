@@ -8,6 +8,12 @@ import torch
 import torch.distributed.fsdp
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy
 
+from lightning_nanguard import LoopGuard
+from tests.support.helpers import Net, make_batches
+from tests.support.hosts import Run, assert_no_trace
+from tests.support.ranks import assert_same_on_both
+from tests.support.stacks import fresh_accelerate
+
 HAS_FSDP2 = hasattr(torch.distributed.fsdp, "fully_shard")
 needs_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="this torch can't shard on the CPU")
 
@@ -58,3 +64,38 @@ def let_accelerate_shard():
 
     sharding_init.__wrapped__ = stock
     AcceleratorState.__init__ = sharding_init
+
+
+class ShardedAccelerate:
+    """The harness of `LoopGuard` under Accelerate with a plugin that shards. Each rank takes every other batch."""
+
+    def __init__(self, make_plugins, state_of):
+        self.make_plugins, self.state_of = make_plugins, state_of
+
+    def train(self, batches, guard=None, damage=None):
+        from accelerate import Accelerator
+
+        fresh_accelerate()
+        accelerator, net = Accelerator(**self.make_plugins()), Net()
+        model, optimizer = accelerator.prepare(net, torch.optim.Adam(net.parameters(), lr=0.01))
+        guard = None if guard is None else LoopGuard(model, optimizer, accelerator=accelerator, **guard)
+
+        def loss_fn(batch):
+            return (model(batch) - batch["y"]).square().mean()
+
+        for batch in batches[torch.distributed.get_rank() :: 2]:
+            optimizer.zero_grad()
+            if guard is None:
+                accelerator.backward(loss_fn(batch))
+            if guard is None or guard.backward(loss_fn, batch).ok:
+                optimizer.step()
+        return Run(self.state_of(model), None, guard, None, None)
+
+
+def assert_bad_batch_of_rank_1_leaves_no_trace(harness, names_culprit=True):
+    assert not assert_no_trace(harness, make_batches(12), [], {}).incidents
+    for action, kind, dropped in (("skip", "forward", [6, 7]), ("rollback", "backward", range(4, 8))):
+        run = assert_no_trace(harness, make_batches(12, [7], kind), dropped, {"action": action, "snapshot_every": 2})
+        assert_same_on_both(run.guard)
+        (incident,) = run.incidents
+        assert not names_culprit or (incident.culprit.phase, incident.culprit.rank) == (kind, 1), incident
