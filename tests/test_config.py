@@ -63,8 +63,8 @@ def test_demo():
     plain, guarded, repaired = map(float, re.findall(r"^Accuracy.* ([\d.]+)%", output, re.MULTILINE))
     assert plain < 20 < 90 < min(guarded, repaired)
     assert re.search(r"repair=True: .*, 0 steps dropped", output)
-    shown = re.findall(r"^  (?:Culprit|Why|Cause|Path|Rows|Sample|Patch|Repair) .*", README.read_text(), re.MULTILINE)
-    assert [line in result.stderr for line in shown] == [True] * 8
+    shown = re.findall(r"^  (?:Blame|Culprit|Why|Cause|Sample|Patch|Action) .*", README.read_text(), re.MULTILINE)
+    assert [line in result.stderr for line in shown] == [True] * 7
 
 
 @pytest.mark.long

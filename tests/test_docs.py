@@ -35,7 +35,8 @@ def test_python_blocks_run(page, monkeypatch):
 
 @pytest.mark.long
 def test_walkthrough_gives_what_it_shows():
-    Path("train.py").write_text(blocks(WALKTHROUGH, "python")[0])
+    for name, code in zip(["train.py", "augment.py"], blocks(WALKTHROUGH, "python"), strict=True):
+        Path(name).write_text(code)
     environment = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
     commands = []
     for language, block in re.findall(r"```(sh|text)\n(.*?)```", WALKTHROUGH.read_text(), re.DOTALL):
@@ -44,7 +45,7 @@ def test_walkthrough_gives_what_it_shows():
             assert commands[-1].returncode == 0, commands[-1].stderr
         else:
             assert set(block.splitlines()) <= set((commands[-1].stdout + commands[-1].stderr).splitlines())
-    assert len(commands) == 5
+    assert len(commands) == 4
 
 
 def test_yaml_blocks_make_a_guard():
