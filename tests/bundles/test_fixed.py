@@ -65,6 +65,12 @@ def test_argument_that_could_not_be_stored(capsys):
     assert replay(bundle, Forecaster(nn.L1Loss())) is None
 
 
+def test_replay_says_that_it_cannot_show_a_mended_sample():
+    guard = NaNGuard()
+    fit(Net(), make_batches(2, [1]), guard)
+    assert "the bundle brings its own batch" in " ".join(str(replay(guard.incidents[0].bundle, Net())).split())
+
+
 def test_lost_path_is_no_reason_for_doubt():
     model = Forecaster(folder=Path("data"))
     model.criterion = Percent()
