@@ -94,8 +94,9 @@ packages: $(VENV)/.nanguard-with-test
 	$(PYTEST) -m slow tests/test_packages.py
 
 # The README's picture, from a real TensorBoard. It needs Chromium and its driver on PATH.
+DEMO_FOLDER ?= /tmp/demo
 screenshot: $(VENV)/.nanguard-with-demo $(VENV)/.nanguard-with-screenshot
-	"$(BIN)/python" docs/screenshot.py
+	"$(BIN)/python" docs/screenshot.py "$(DEMO_FOLDER)"
 
 # The oldest supported versions. An environment that already has that torch saves the download: OLDEST=/path/to/it
 OLDEST ?= .venv-oldest

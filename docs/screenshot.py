@@ -1,5 +1,6 @@
 """Run the demo, open its logs in a real TensorBoard and a real browser, and save the README's picture.
 
+The argument is a new folder for the demo. Its path shows in the picture, so choose a short one.
 Every tab is also saved to build/screenshots, to look at.
 """
 
@@ -7,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -25,12 +25,12 @@ TABS = {
     "timeseries": "",
 }
 # The README's picture: which box of which tab goes where.
-SIZE = (1290, 494)
+SIZE = (1290, 524)
 PARTS = (
     ("scalars", (0, 0, 1290, 64), (0, 0)),  # the bar at the top
     ("scalars", (366, 180, 726, 435), (0, 64)),  # the chart
     ("scalars", (20, 474, 330, 530), (30, 330)),  # its runs
-    ("text", (370, 180, 1300, 610), (360, 64)),
+    ("text", (370, 180, 1300, 640), (360, 64)),
 )
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
 
@@ -47,10 +47,11 @@ def browser() -> webdriver.Chrome:
     return webdriver.Chrome(options, Service(driver))
 
 
-def main() -> None:
+def main(folder: Path) -> None:
     shots = ROOT / "build" / "screenshots"
     shots.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="demo-") as folder:
+    folder.mkdir()
+    try:
         shutil.copy(ROOT / "examples" / "demo.py", folder)
         subprocess.run([sys.executable, "demo.py"], cwd=folder, check=True, capture_output=True)
         board = TensorBoard()
@@ -62,6 +63,8 @@ def main() -> None:
                 page.get(f"{url}#{tab}{filters}")
                 time.sleep(5)
                 page.save_screenshot(shots / f"{tab}.png")
+    finally:
+        shutil.rmtree(folder)
     picture = Image.new("RGB", SIZE, "white")
     for tab, box, corner in PARTS:
         picture.paste(Image.open(shots / f"{tab}.png").crop(box), corner)
@@ -69,4 +72,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

@@ -155,9 +155,11 @@ def replay_loaded(
 
 def _out_of_reach(saved: Incident) -> Iterator[str]:
     """Say if the likely fix is one that a replay can't show."""
-    blame = saved.culprit and saved.culprit.blame
-    if part := {"sample": "batch", "loader": "batch", "state": "weights and buffers"}.get(blame or ""):
-        yield f"the bundle brings its own {part}, so a fix of those shows only when you train again"
+    culprit = saved.culprit
+    if culprit is not None and (culprit.blame in ("sample", "loader") or culprit.phase == "input"):
+        yield "the bundle brings its own batch, so a fix of the data or the loader shows only when you train again"
+    elif culprit is not None and culprit.blame == "state":
+        yield "the bundle brings its own weights and buffers, so a fix of those shows only when you train again"
 
 
 def _modules_of(*definitions: object) -> list[ModuleType]:
