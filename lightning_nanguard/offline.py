@@ -156,6 +156,8 @@ def replay_loaded(
 def _out_of_reach(saved: Incident) -> Iterator[str]:
     """Say if the likely fix is one that a replay can't show."""
     culprit = saved.culprit
+    if culprit is not None and culprit.blame == "loader":
+        yield "the run's own report blamed the loader, which a replay doesn't run"
     if culprit is not None and (culprit.blame in ("sample", "loader") or culprit.phase == "input"):
         yield "the bundle brings its own batch, so a fix of the data or the loader shows only when you train again"
     elif culprit is not None and culprit.blame == "state":

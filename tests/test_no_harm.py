@@ -78,7 +78,11 @@ def test_loop_runs_again_after_ctrl_c_in_a_diagnosis(make):
 def test_module_in_float32_can_be_exported():
     model, x = nn.Sequential(nn.Softplus(), nn.Linear(2, 1)), torch.ones(1, 2)
     with in_float32(ModelIndex(model), {"0": False}):
-        exports = [torch.jit.script(model), torch.jit.trace(model, x), torch.export.export(model, (x,)).module()]
+        exports = [
+            torch.jit.script(model),
+            torch.jit.trace(model, x),
+            torch.export.export(model, (x,), strict=False).module(),
+        ]
     assert all(torch.equal(export(x), model(x)) for export in exports)
 
 

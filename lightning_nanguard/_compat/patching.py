@@ -16,6 +16,8 @@ All patches on other libraries go through here. Those on a class or a module are
 - ``watch``: the optimizer's ``step``, and **those in adapters/watch/patches.py**, once for all watches.
 - ``nanguard run``: **Optimizer.__init__, transformers.Trainer.train, DataLoader._get_iterator** and, until there is an
   optimizer, **Tensor.backward**. With ``--trace``, also **Module.__call__, Tensor.numpy and Tensor.tolist**.
+- A live trace, so that its mode harms nothing: **inference_mode.__enter__**, and on an old torch, for a replay too,
+  **Tensor.as_subclass**.
 - A loader in use, to learn each batch's indices: its ``batch_sampler``, as an iterator is made.
 - A step that runs again for a repair, so that it counts once: the hooks of the module and of other callbacks.
 - The precision repair: the chosen modules' ``forward``, and **TorchScript's make_stub**.

@@ -4,7 +4,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -221,7 +221,10 @@ def scripting_past_wrappers() -> AbstractContextManager[None]:
 
 @contextmanager
 def outermost_mode(mode: TorchDispatchMode) -> Iterator[None]:
-    """Keep a dispatch mode below all others, so that the user's own may begin and end in any order with it."""
+    """Keep a dispatch mode below all others, so that the user's own may begin and end in any order with it.
+
+    If the block may begin or end inside the user's ``inference_mode``, it needs :func:`modes_across_inference`.
+    """
 
     def set_modes(first: list[TorchDispatchMode]) -> None:
         present = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
@@ -233,6 +236,39 @@ def outermost_mode(mode: TorchDispatchMode) -> Iterator[None]:
         yield
     finally:
         set_modes([])
+
+
+def modes_across_inference() -> AbstractContextManager[None]:
+    """Let a dispatch mode begin or end inside an ``inference_mode`` that is entered during this block.
+
+    As ``inference_mode`` ends, it puts back the flag that says whether there is any mode. A mode that began inside
+    would see no more ops, and after one that ended inside, the next op would crash.
+    """
+    spare = TorchDispatchMode()  # torch 2.4 crashes as it pops a mode that nothing else refers to
+
+    def set_flag_anew() -> None:
+        with without_dispatch_modes():  # only the first push sets the flag, and only the last pop clears it
+            _push_mode(spare)
+            _pop_mode()
+
+    def enter(original: Callable[..., None], context: Any) -> None:
+        original(context)
+        ending = ExitStack()
+        ending.callback(set_flag_anew)
+        ending.push(context._inference_mode_context.__exit__)
+        context._inference_mode_context = ending
+
+    return wrapped_everywhere(torch.inference_mode, "__enter__", enter)
+
+
+def subclassing_under_modes() -> AbstractContextManager[None]:
+    """Let ``as_subclass`` work under a dispatch mode, where an old torch raises."""
+
+    def as_subclass(original: Callable[..., Tensor], tensor: Tensor, cls: type) -> Tensor:
+        with without_dispatch_modes():
+            return original(tensor, cls)
+
+    return wrapped_everywhere(Tensor, "as_subclass", as_subclass) if torch.__version__ < "2.7" else nullcontext()
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:

@@ -20,7 +20,7 @@ _RANGE = re.compile(r"(.*[._])?(min|max)(_vals?|_value|_target|imum)?$")
 _LEARNED = re.compile(r"(.*[._])?(weight|running_mean|running_var)$")
 _NEXT = {
     "weights": "Do not train on from this file, or use it. Go back to an earlier checkpoint that passes this check, "
-    "and resume from it under the guard (`nanguard run SCRIPT`), which names the cause.",
+    "or to the start, and train from there under the guard (`nanguard run SCRIPT`), which names the cause.",
     "optimizer": "The weights are sound. Load only those, start a fresh optimizer, and go on under the guard "
     "(`nanguard run SCRIPT`), which names the cause.",
 }

@@ -52,7 +52,7 @@ def report(arguments: Namespace) -> int:
         print(json.dumps({"incidents": total, "culprits": culprits, "unreadable": problems}))
         return SUCCESS
     if arguments.markdown:
-        print(bug_report([group for groups in runs.values() for group in groups]))
+        print(bug_report([groups for groups in runs.values() if groups]))
         return SUCCESS
     print(text.count(total, "incident"))
     for folder, groups in runs.items():
@@ -78,7 +78,8 @@ def inspect(arguments: Namespace) -> int:
     if arguments.json:
         print(json.dumps({"tensors": total, "nonfinite": [bad._asdict() for bad in found]}))
     elif not found:
-        print(f"The weights, buffers and optimizer state are finite ({text.count(total, 'tensor')}, masks apart).")
+        print(f"The weights, buffers and optimizer state are finite ({text.count(total, 'tensor')}).")
+        print("Infinities that look deliberate, as in a mask, are not counted.")
     else:
         print(f"Not finite: {len(found)} of {text.count(total, 'tensor')}.\n")
         for bad in found[:MAX_LISTED]:

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from lightning_nanguard.base.precision import HALF
 from lightning_nanguard.base.tensors import is_additive_mask
+from lightning_nanguard.diagnosis.definitions import definition_of
 from lightning_nanguard.diagnosis.findings import Diagnosis, RowBasis, Ruling, TracedFinding
-from lightning_nanguard.diagnosis.hints import BOUND_IT, Birth
+from lightning_nanguard.diagnosis.hints import BOUND_IT, Birth, about_unsaved
 from lightning_nanguard.diagnosis.switches import find_switch, passes_in_float32
 from lightning_nanguard.diagnosis.variations import Variations
 from lightning_nanguard.incident import Blame
@@ -109,6 +112,19 @@ def varying_fetch(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | N
     return _blaming(diagnosis, "loader", "The samples are sound: the step is finite when they are fetched again")
 
 
+def stored_mask(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
+    """Point to a stored mask that fails every batch. It blames nothing: no replay tells a bad mask from a bad use."""
+    origin, model = _origin_of(diagnosis), variations.scene.model
+    site = origin.parent.site if origin and origin.parent and Birth(origin).from_mask else None
+    flags = [name for name, buffer in model.buffers().items() if buffer.dtype == torch.bool]
+    masks = [name for name in flags if site is not None and name.rpartition(".")[0] == site.module]
+    if not masks or not variations.other_batches.failed or variations.other_batches.passed:
+        return None
+    definition = definition_of(masks[0], model)
+    advice = f"Other batches fail too, so check that {' and '.join(masks)} hides only what it should."
+    return replace(diagnosis, advice=advice + about_unsaved(definition), definition=definition)
+
+
 def misused_mask(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
     if (origin := _origin_of(diagnosis)) and Birth(origin).from_mask:
         return _blaming(diagnosis, "code", "A deliberate infinity reaches an op that can't take it")
@@ -161,6 +177,7 @@ RULES: tuple[Rule, ...] = (
     drifted_weights,
     stored_value,
     varying_fetch,
+    stored_mask,
     misused_mask,
     random_draw,
     odd_sample,

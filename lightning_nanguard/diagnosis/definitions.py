@@ -15,14 +15,19 @@ from lightning_nanguard.rerun.tracing.sites import SourceLine
 def definition_of(name: str, model: ModelIndex) -> Definition:
     """Return where a tensor is made. For one of torch's own layers, that is where the layer is made."""
     modules = {model.module_names[id(module)]: module for module in model.modules}
-    owner, _, key = name.rpartition(".")
-    is_buffer = owner in modules and name in model.buffers()
-    is_in_checkpoints = name in model.parameters or (is_buffer and is_persistent(modules[owner], key))
+
+    def is_unsaved(buffer: str) -> bool:
+        owner, _, key = buffer.rpartition(".")
+        return owner in modules and not is_persistent(modules[owner], key)
+
+    unsaved = tuple(filter(is_unsaved, model.buffers()))
+    is_in_checkpoints = name in model.parameters or (name in model.buffers() and name not in unsaved)
+    unsaved = unsaved if name in unsaved else ()
     line = None
     while name and line is None:
         name, _, key = name.rpartition(".")
         line = _assignment_in(modules[name], key) if name in modules else None
-    return Definition(line, is_in_checkpoints)
+    return Definition(line, is_in_checkpoints, unsaved)
 
 
 def _assignment_in(module: nn.Module, key: str) -> SourceLine | None:

@@ -260,6 +260,8 @@ class Definition(NamedTuple):
 
     line: SourceLine | None
     is_in_checkpoints: bool
+    unsaved_buffers: tuple[str, ...] = ()
+    """If it is a buffer that checkpoints leave out, all such buffers of the model."""
 
 
 @dataclass(frozen=True)

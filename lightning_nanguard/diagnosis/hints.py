@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from lightning_nanguard._compat.frames import TORCH_FOLDER
+from lightning_nanguard.base.text import some_of
 from lightning_nanguard.diagnosis.findings import Definition, Diagnosis, InputFinding
 from lightning_nanguard.rerun.tracing.lineage import Trail
 from lightning_nanguard.rerun.tracing.origins import Operand, Origin
@@ -258,6 +259,7 @@ STATE_HINTS = {
     "and the collate function.",
     "input_cast": "The batch held this value before the model saw it, probably since the cast to float16 overflows "
     "above 65504. Scale the feature in the dataset, or use mixed precision.",
+    "stored": "It was non-finite before this step. Check where it is computed or loaded.",
     "initial": "It was non-finite before any update. Resume from a sound checkpoint, or with a fresh optimizer.",
     "compiled": "A replay, which is in eager mode, is finite. Fused kernels round differently and draw other random "
     "numbers. Run this part without torch.compile, or narrow it down with torch.compiler.disable.",
@@ -325,9 +327,8 @@ def hint_for(origin: Origin, loss_is_finite: bool, diagnosis: Diagnosis) -> str:
     if blame == "weights" or (blame is None and diagnosis.is_diverging and symptom == "large"):
         return WEIGHTS
     if blame == "state" and diagnosis.sources:
-        return (
-            f"Correct {diagnosis.sources[0]} where it is computed or loaded. If it is right: {_lowered(_of_op(origin))}"
-        )
+        correct = f"Correct {diagnosis.sources[0]} where it is computed or loaded.{about_unsaved(diagnosis.definition)}"
+        return f"{correct} If it is right: {_lowered(_of_op(origin))}"
     if blame == "sample" and symptom in DATA_HINTS and trail is not None and trail.site is None:
         return DATA_HINTS[symptom]
     if trail is not None and trail.is_count and Birth(origin).divisor == 0 and not Birth(origin).averages_no_label:
@@ -358,6 +359,11 @@ def hint_for_input(finding: InputFinding, diagnosis: Diagnosis) -> str:
         return f"Mend that line of the loader, or what earlier transforms give it. {_of_op(birth)}"
     if birth is not None and birth.source == "constant":
         return "The loader fills this value in. Pad or fill with a finite one, or mask it before the model computes."
+    if birth is not None and birth.numpy_errors:
+        return (
+            "Mend that line of the loader, or what earlier transforms give it. NumPy most often reports this for a "
+            "division by 0, or the log or root of a value that is not positive."
+        )
     return "Mend the loader's transform or collate function, and keep the samples."
 
 
@@ -371,8 +377,16 @@ def hint_for_stored(definition: Definition | None) -> str:
         return "It was computed or loaded like this. Check how it is initialised, and any checkpoint that it came from."
     return (
         "No checkpoint holds it, so look at the code that computes it. A division by 0, or a root or log outside its "
-        "domain, is the usual cause."
+        f"domain, is the usual cause.{about_unsaved(definition)}"
     )
+
+
+def about_unsaved(definition: Definition | None) -> str:
+    """Return a further sentence for a buffer that no load fills, and otherwise nothing."""
+    if definition is None or not definition.unsaved_buffers:
+        return ""
+    names = some_of(definition.unsaved_buffers, 4)
+    return f" After to_empty or a load through the meta device, compute the unsaved buffers again: {names}."
 
 
 def _of_op(origin: Origin, trail: Trail | None = None) -> str:

@@ -9,6 +9,7 @@ from lightning_nanguard.base.step import Extent
 from lightning_nanguard.diagnosis.blame import with_blame
 from lightning_nanguard.diagnosis.definitions import definition_of
 from lightning_nanguard.diagnosis.findings import (
+    Definition,
     Diagnosis,
     InputFinding,
     NormFinding,
@@ -42,7 +43,7 @@ def with_insight(diagnosis: Diagnosis, replayer: Replayer, is_diverging: bool = 
         return with_samples_tested(diagnosis, replayer)
     origin = finding.origin.root if isinstance(finding, TracedFinding) else None
     if origin is not None and origin.site is None:
-        return _of_stored_value(diagnosis, origin, scene.model)
+        return blaming_stored_value(diagnosis, origin, definition_of(origin.tensor or "", scene.model))
     if origin is not None and (of_input := _of_computed_mask(diagnosis, origin, replayer.scene)):
         return of_input
     if not isinstance(finding, TracedFinding | NormFinding):
@@ -93,9 +94,10 @@ def _of_computed_mask(diagnosis: Diagnosis, origin: Origin, scene: Scene) -> Dia
     return replace(found, reproduced=True) if is_computed else None
 
 
-def _of_stored_value(diagnosis: Diagnosis, origin: Origin, model: ModelIndex) -> Diagnosis:
-    name, ruling = origin.tensor or "", Ruling("state", f"It held {origin.kind} before the step began")
-    return replace(diagnosis, ruling=ruling, sources=(name,), definition=definition_of(name, model))
+def blaming_stored_value(diagnosis: Diagnosis, origin: Origin, definition: Definition) -> Diagnosis:
+    """Blame a stored tensor that was non-finite already."""
+    ruling = Ruling("state", f"It held {origin.kind} before the step began")
+    return replace(diagnosis, ruling=ruling, sources=(origin.tensor or "",), definition=definition)
 
 
 def _with_trail(diagnosis: Diagnosis, origin: Origin, replayer: Replayer) -> Diagnosis:

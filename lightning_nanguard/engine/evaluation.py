@@ -27,7 +27,8 @@ from lightning_nanguard.checks.failure import Failure, Sign
 from lightning_nanguard.checks.norms import Norms, read
 from lightning_nanguard.checks.window import MicroBatch, make_room
 from lightning_nanguard.diagnosis.book import FaultBook
-from lightning_nanguard.diagnosis.findings import Diagnosis, TracedFinding, Unknown
+from lightning_nanguard.diagnosis.findings import Definition, Diagnosis, TracedFinding, Unknown
+from lightning_nanguard.diagnosis.insights import blaming_stored_value
 from lightning_nanguard.diagnosis.investigator import Investigator
 from lightning_nanguard.incident import Check, Incident, Stage, cause_of
 from lightning_nanguard.options import Options
@@ -177,13 +178,29 @@ class Evaluation:
         self._good = None
 
 
-def report_inference(tracer: Tracer, tensor: Tensor, reach: Reach, call: int, error: Exception | None) -> None:
-    """Show the report on a tensor that a live trace has followed, outside any run."""
+_ONLY_THE_OP = (
+    "If the operands should never be so, the cause lies before this op. lightning_nanguard.diagnose(model, function, "
+    "batch) follows them back to the input or the stored tensor."
+)
+
+
+def report_inference(
+    tracer: Tracer, tensor: Tensor, reach: Reach, call: int, error: Exception | None, stored: Mapping[str, Definition]
+) -> None:
+    """Show the report on a tensor that a live trace has followed, outside any run.
+
+    ``stored`` has the definitions of the model's non-finite tensors, by name.
+    """
     result = Attempt()
     result.blame("prediction", reach, [tensor], tracer)
     diagnosis = Diagnosis(unknown=Unknown.NOT_TRACED)
     if result.origin is not None and result.origin.root.source != "unseen":
         diagnosis = Diagnosis(TracedFinding(result.origin, reach, result.masks))
+        if (root := result.origin.root).site is None and root.tensor is not None and root.tensor in stored:
+            diagnosis = blaming_stored_value(diagnosis, root, stored[root.tensor])
     failure = Failure(sign=Sign("prediction", nonfinite_kind(tensor), reach.name), index=0)
     case = Case(position=Position(0, 0, call), stage="predict", failure=failure, error=error, diagnosis=diagnosis)
-    console.show(incident_of(case, ModelIndex(nn.Module())))
+    incident = incident_of(case, ModelIndex(nn.Module()))
+    if incident.culprit is not None and incident.culprit.op is not None:
+        incident = replace(incident, notes=(*incident.notes, ("Next", _ONLY_THE_OP)))
+    console.show(incident)

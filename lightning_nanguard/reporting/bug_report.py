@@ -19,14 +19,16 @@ _ID = re.compile(r"""batch\S*(?:\b|_)(?:ids?|idx|index|uu?id)\W* is (?:\d+|'[\w.
 _QUOTED_ERROR = re.compile(r"(?<=non-finite value) \(.*|(?<=could not run): .*|(?<=fetched again): .*|(?<=instead): .*")
 
 
-def bug_report(groups: list[Group]) -> str:
-    """Return the first report of each culprit, and the versions that are installed."""
+def bug_report(runs: list[list[Group]]) -> str:
+    """Return the first report of each culprit in each run, and the versions that are installed."""
     installed = {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
     versions = {"Python": platform.python_version(), "lightning-nanguard": __version__} | installed
     parts = ["## NaNGuard report", "Installed: " + ", ".join(f"{name} {version}" for name, version in versions.items())]
-    for number, group in enumerate(groups, 1):
-        parts.append(f"### Culprit {number}: {text.count(group.count, 'incident')}, from step {group.steps[0]} on")
-        parts.append(text.as_markdown(str(_public(group.first))))
+    for run, groups in enumerate(runs, 1):
+        parts += [f"## Run {run} of {len(runs)}"] if len(runs) > 1 else []
+        for number, group in enumerate(groups, 1):
+            parts.append(f"### Culprit {number}: {text.count(group.count, 'incident')}, from step {group.steps[0]} on")
+            parts.append(text.as_markdown(str(_public(group.first))))
     return "\n\n".join(parts)
 
 

@@ -10,7 +10,6 @@ from lightning_nanguard.base.model import ModelIndex
 from lightning_nanguard.base.text import BLAME, Line, some_of
 from lightning_nanguard.diagnosis.findings import (
     CompiledFinding,
-    Definition,
     Diagnosis,
     InputFinding,
     NormFinding,
@@ -120,7 +119,7 @@ def _traced(finding: TracedFinding, diagnosis: Diagnosis, model: ModelIndex) -> 
     site = origin.site
     if site is None:
         why = f"it holds {origin.kind} at {list(origin.first_index)}, which reached {_reached(finding.reach)}"
-        hint = hint_for_stored(diagnosis.definition or Definition(None, origin.source == "parameter"))
+        hint = hint_for_stored(diagnosis.definition) if diagnosis.definition else STATE_HINTS["stored"]
         return {"module": model.owner_of(origin.tensor or ""), "tensor": origin.tensor, "hint": hint}, [("Why", why)]
     line = site.lines[0] if site.lines else site.library
     fields = {

@@ -204,7 +204,7 @@ def next_step(plan: Plan, case: Case) -> str | None:
         return "The batches hold NaN or Inf. Fix that, or raise max_consecutive_skips."
     if case.has_only_a_bad_loss:
         return 'The gradients are finite, so action="warn" trains on as without the guard. Or fix the cause.'
-    return "Fix the cause, and resume from a checkpoint."
+    return f"Fix the cause, and {'resume from a checkpoint' if case.position.global_step else 'start again'}."
 
 
 def snapshot_trouble(trouble: Room | str) -> str:

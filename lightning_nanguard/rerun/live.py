@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard._compat.patching import do_nothing
-from lightning_nanguard._compat.torch import force_eager, outermost_mode
+from lightning_nanguard._compat.torch import (
+    force_eager,
+    modes_across_inference,
+    outermost_mode,
+    subclassing_under_modes,
+)
 from lightning_nanguard.base.tensors import nonfinite_kind
 from lightning_nanguard.rerun.mode import Observer, ReplayMode
 from lightning_nanguard.rerun.ops import OpCall
@@ -56,6 +61,7 @@ class LiveTrace:
         self._mode: _LiveMode | None = None
         self._tracer: Tracer | None = None
         self._running: ExitStack | None = None
+        self._patches = ExitStack()
         self._names: dict[int, str] = {}
 
     @property
@@ -76,12 +82,15 @@ class LiveTrace:
         if get_ident() != self._thread:
             return
         self.stop()
+        self._patches.enter_context(modes_across_inference())
+        self._patches.enter_context(subclassing_under_modes())
         self._mode = _LiveMode(undo_writes=False)
         self._tracer = Tracer(self._mode, SiteFinder(self._names, do_nothing, None))
         self.resume()
 
     def stop(self) -> None:
         self.pause()
+        self._patches.close()
         mode, self._mode, self._tracer = self._mode, None, None
         if mode is not None and mode.error is not None:
             self.on_error(mode.error)

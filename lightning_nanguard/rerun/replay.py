@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_nanguard._compat.frames import is_plumbing
 from lightning_nanguard._compat.patching import do_nothing
-from lightning_nanguard._compat.torch import local_shard, without_dispatch_modes
+from lightning_nanguard._compat.torch import local_shard, subclassing_under_modes, without_dispatch_modes
 from lightning_nanguard.base import batches
 from lightning_nanguard.base.batch_copies import copy_for_replay
 from lightning_nanguard.base.saved import signals_held
@@ -280,7 +280,7 @@ class _Replay:
         step, room = step.as_function() if self.request.as_function else step, self.scene.room_on_cpu
         offloading = activations_on_cpu(mode.made_by, room) if room else nullcontext()
         fence = fenced(self.files) if self.scene.is_in_run else nullcontext()
-        with fence, offloading, mode, self.interruptible():
+        with fence, offloading, subclassing_under_modes(), mode, self.interruptible():
             step(batch, micro.position.batch_idx, backward, micro is self.scene.window[-1])
 
     def _backward(self, loss: Tensor | BadOutput, *args: Any, **kwargs: Any) -> None:

@@ -88,7 +88,12 @@ def makes_its_own_targets(model, x):
 def evaluates_in_inference_mode(model, x):
     with torch.inference_mode():
         model.eval()(x)
-    return model.train()(x).square().mean()
+    return model.train()(x + 1).square().mean()
+
+
+@with_loss
+def labels_a_tensor(model, x):
+    return model(x).as_subclass(type("Labelled", (torch.Tensor,), {})).square().mean()
 
 
 @with_loss

@@ -64,6 +64,20 @@ def test_trace_names_the_line_and_the_script_ends_as_it_would(run, caplog, capsy
     assert capsys.readouterr().err.count("probability tensor contains") == 2
 
 
+def test_trace_begins_and_ends_inside_inference_mode(run, caplog):
+    again = "with torch.inference_mode():\n    model(torch.tensor([5]))\ntorch.ones(1).add(1)"
+    run("--trace", script=SCRIPT.format("model(torch.tensor([1]))") + again)
+    assert f"test_inference.py:{culprit_line(__file__)}\n" in caplog.text
+    assert "diagnose(model" in caplog.text
+
+
+def test_trace_names_a_loaded_buffer(run, caplog):
+    lines = "norm = nn.BatchNorm1d(2).eval(); norm.running_mean[1] = torch.nan; norm(torch.ones(3, 2))"
+    run("--trace", script=SCRIPT.format(lines))
+    assert "the buffer running_mean" in caplog.text
+    assert "computed or loaded like this" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

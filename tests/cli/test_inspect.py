@@ -110,7 +110,10 @@ def test_markdown_has_the_finding_and_none_of_the_data(capsys):
     assert all(
         part in text for part in ("torch " + torch.__version__[:4], "sqrt(-", "helpers.py:", "dataset[11]", "row-11")
     )
-    assert not any(part in text for part in ("secret", str(ROOT), os.getcwd()))
+    assert not any(part in text for part in ("secret", str(ROOT), os.getcwd(), "## Run"))
+    make_trainer(NaNGuard(dirpath="second")).fit(Net(), DataLoader(samples, 8))
+    main(["report", "--markdown"])
+    assert "## Run 2 of 2" in capsys.readouterr().out
 
 
 MEASURE = """

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from lightning_nanguard import LoopGuard, NaNGuard, TransformersGuard, diagnose, is_replaying
+from lightning_nanguard import LoopGuard, NaNGuard, TransformersGuard, diagnose, is_replaying, watch
 from lightning_nanguard.cli import main
 from lightning_nanguard.rerun.tracing import tape
 from tests.support.helpers import make_trainer
@@ -135,7 +135,7 @@ def test_stream_with_workers_gives_the_place_and_the_id(capsys):
 
 
 def test_stream_under_transformers_gives_the_place():
-    transformers, guard = pytest.importorskip("transformers"), TransformersGuard()
+    transformers, guard = pytest.importorskip("transformers", "5.3"), TransformersGuard()
     options = {"use_cpu": True, "max_steps": 7, "per_device_train_batch_size": 2, "save_strategy": "no"}
     arguments = transformers.TrainingArguments("out", report_to="none", **options)
     transformers.Trainer(Model(torch.sqrt), arguments, train_dataset=Stream(), callbacks=[guard]).train()
@@ -246,6 +246,7 @@ def test_fast_path_is_named_with_the_module_that_needs_it():
     assert "set_fastpath_enabled(False). Only layer needs it" in culprit.hint
 
 
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
 @pytest.mark.parametrize("draws", [False, True])
 def test_step_that_fails_only_when_compiled_has_a_culprit(draws):
     model = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.5 * draws))
@@ -277,3 +278,30 @@ def test_report_says_which_batch_of_a_window_is_meant():
     guard, data = NaNGuard(), Made(lambda index: torch.full((3,), -1.0 if index == 21 else 1.0))
     make_trainer(guard, accumulate_grad_batches=4).fit(Model(torch.sqrt), DataLoader(data, 4))
     assert "this step has batches 4 to 7, and the report is on 5" in flat(guard.incidents[0])
+
+
+class Attention(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("temperature", torch.ones(4), persistent=False)
+        self.register_buffer("visible", torch.ones(4, dtype=torch.bool), persistent=False)
+
+    def forward(self, x):
+        return (super().forward(x) / self.temperature).masked_fill(~self.visible, -torch.inf).softmax(-1)
+
+
+@pytest.mark.parametrize(("name", "blame"), [("temperature", "state"), ("visible", None)])
+def test_unsaved_buffer_that_lost_its_values_is_named_with_the_others(name, blame, caplog):
+    model = Attention()
+    getattr(model, name).zero_()
+    optimizer = torch.optim.SGD(model.parameters())
+    with watch(model, optimizer) as watching:
+        for x in DataLoader(torch.randn(48, 4), 4):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+    culprit = watching.incidents[0].culprit
+    assert culprit.blame == blame
+    assert f'register_buffer("{name}"' in dict(culprit.evidence)["Defined"]
+    assert "compute the unsaved buffers again: temperature, visible." in culprit.hint
+    assert "traces the next steps" not in caplog.text  # its repeats need none

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_nanguard._compat.frames import is_called_by_lightning
 from lightning_nanguard._compat.patching import wrapped_everywhere
+from lightning_nanguard._compat.torch import modes_across_inference
 from lightning_nanguard.adapters.loop.inference import bad_output_in
 from lightning_nanguard.adapters.watch.errors import nan_beside, speaks_of_nan
 from lightning_nanguard.base.model import ModelIndex
@@ -19,6 +20,8 @@ from lightning_nanguard.base.step import BadOutput
 from lightning_nanguard.base.tensors import can_be_nonfinite, nonfinite_kind
 from lightning_nanguard.base.text import count
 from lightning_nanguard.checks.norms import nonfinite_among
+from lightning_nanguard.diagnosis.definitions import definition_of
+from lightning_nanguard.diagnosis.findings import Definition
 from lightning_nanguard.engine.evaluation import report_inference
 from lightning_nanguard.reporting import console
 from lightning_nanguard.rerun.live import LiveTrace
@@ -41,10 +44,13 @@ class InferenceTrace(ExitStack):
         """Of modules, from outside any other."""
         self._trace, self._owner = LiveTrace(_give_up), (os.getpid(), threading.get_ident())
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._definitions: dict[str, Definition] = {}
+        """Of the stored tensors that were non-finite from the start."""
         self._is_in_call, self._has_news = False, False
         self._hidden: BadOutput | None = None
         """The first NaN that an op has turned into integers."""
         self.callback(self._trace.stop)
+        self.enter_context(modes_across_inference())  # the trace may start inside one
         self.enter_context(wrapped_everywhere(nn.Module, "__call__", self._on_call))
         for name in ("numpy", "tolist"):
             self.enter_context(wrapped_everywhere(Tensor, name, self._on_leaving_torch))
@@ -93,6 +99,7 @@ class InferenceTrace(ExitStack):
                 stored = {k: t for k, t in tensors.items() if not (t.is_meta or nn.parameter.is_lazy(t))}
                 for name, tensor in nonfinite_among(stored).items():
                     tracer.seed(tensor, source, name, () if source == "parameter" else ("-Inf",))  # type: ignore[arg-type,union-attr]
+                    self._definitions[name] = definition_of(name, model)
 
     def _notice_hidden_nan(self, call: OpCall, run: RunOp) -> Any:
         result = run(call)
@@ -120,7 +127,7 @@ class InferenceTrace(ExitStack):
             self._has_news = True
             reach = Reach("output", bad.name) if error is None else Reach("error", type(error).__name__)
             try:
-                report_inference(tracer, bad.tensor, reach, self.calls - 1, error)
+                report_inference(tracer, bad.tensor, reach, self.calls - 1, error, self._definitions)
             except Exception as failure:
                 _give_up(failure)
         self._hidden = None

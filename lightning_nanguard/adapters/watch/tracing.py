@@ -17,6 +17,7 @@ class PlannedTrace(LiveTrace):
         super().__init__(on_error)
         self.traces_always = traces_always
         self._steps_left = self._traces = 0
+        self._has_culprit = False
 
     def after_step(self) -> None:
         """Begin the next step's trace, if it is to have one."""
@@ -29,10 +30,12 @@ class PlannedTrace(LiveTrace):
     def plan(self, incident: Incident, is_harmless: bool) -> bool:
         """Decide after an incident whether to trace the next steps. Say whether that is news."""
         if incident.culprit is not None:
+            self._has_culprit = True
             if self._steps_left > 0 and not incident.reproduced:  # the trace has done its job
                 self._steps_left, self._traces = 0, MAX_TRACES
             return False
-        is_wanted = incident.check in ("loss", "gradient") and not self.traces_always
+        is_repeat = self._has_culprit and incident.reproduced is None  # those are not all replayed
+        is_wanted = incident.check in ("loss", "gradient") and not (self.traces_always or is_repeat)
         if not (is_wanted and is_harmless and self._steps_left <= 0 and self._traces < MAX_TRACES):
             return False
         self._traces, self._steps_left = self._traces + 1, STEPS_PER_TRACE
