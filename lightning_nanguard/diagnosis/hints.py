@@ -259,7 +259,6 @@ STATE_HINTS = {
     "and the collate function.",
     "input_cast": "The batch held this value before the model saw it, probably since the cast to float16 overflows "
     "above 65504. Scale the feature in the dataset, or use mixed precision.",
-    "stored": "It was non-finite before this step. Check where it is computed or loaded.",
     "initial": "It was non-finite before any update. Resume from a sound checkpoint, or with a fresh optimizer.",
     "compiled": "A replay, which is in eager mode, is finite. Fused kernels round differently and draw other random "
     "numbers. Run this part without torch.compile, or narrow it down with torch.compiler.disable.",
@@ -277,6 +276,7 @@ STATE_HINTS = {
     "update": "The gradients were finite, so the value came from the update or from code that writes to this tensor "
     "between steps. Check any such code, then lower the learning rate.",
 }
+STORED = "It was non-finite before this step. Check where it is computed or loaded."
 
 
 CAUSE_HINTS = {

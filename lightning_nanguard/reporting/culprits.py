@@ -20,7 +20,7 @@ from lightning_nanguard.diagnosis.findings import (
     TracedFinding,
     UpdateFinding,
 )
-from lightning_nanguard.diagnosis.hints import STATE_HINTS, hint_for, hint_for_input, hint_for_stored
+from lightning_nanguard.diagnosis.hints import STATE_HINTS, STORED, hint_for, hint_for_input, hint_for_stored
 from lightning_nanguard.incident import Culprit
 from lightning_nanguard.rerun.replay import Reach
 from lightning_nanguard.rerun.tracing.origins import Operand, Origin
@@ -119,7 +119,7 @@ def _traced(finding: TracedFinding, diagnosis: Diagnosis, model: ModelIndex) -> 
     site = origin.site
     if site is None:
         why = f"it holds {origin.kind} at {list(origin.first_index)}, which reached {_reached(finding.reach)}"
-        hint = hint_for_stored(diagnosis.definition) if diagnosis.definition else STATE_HINTS["stored"]
+        hint = hint_for_stored(diagnosis.definition) if diagnosis.definition else STORED
         return {"module": model.owner_of(origin.tensor or ""), "tensor": origin.tensor, "hint": hint}, [("Why", why)]
     line = site.lines[0] if site.lines else site.library
     fields = {
