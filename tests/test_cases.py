@@ -18,7 +18,10 @@ CPU_ONLY = {
     "segment_softmax_masked_edge": ASSERTS_ON_DEVICE,
 }
 UNDECIDED = {"exploding_relu_rnn", "gdpo_reward_returns_none"}
-NOT_SIMULATED = {"sparse_embedding_nan_grad": "the simulated device has no sparse tensors"}
+NOT_SIMULATED = {
+    "sparse_embedding_nan_grad": "the simulated device has no sparse tensors",
+    "nan_padding_meets_conv": "the simulated device has no packed sequences",
+}
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)

@@ -97,7 +97,7 @@ def comparable(tensor: Tensor) -> Tensor:
 def can_be_compared(tensor: Tensor) -> bool:
     """Say whether a tensor is a plain dense one, in a dtype for which torch has all the usual kernels."""
     has_kernels = tensor.dtype in (torch.bool, *_INTEGERS) or (tensor.is_floating_point() and tensor.element_size() > 1)
-    return type(tensor) is Tensor and has_kernels and can_be_overwritten(tensor)
+    return type(tensor) in PLAIN_TYPES and has_kernels and can_be_overwritten(tensor)
 
 
 def magnitudes(tensor: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class Model(L.LightningModule):
         self.judges = [length_reward, answer_reward]
 
     def score(self, completions, answers):
-        table = torch.zeros(len(completions), len(self.judges))
+        table = torch.zeros(len(completions), len(self.judges), device=self.device)
         for k, judge in enumerate(self.judges):
             scores = [torch.nan if s is None else s for s in judge(completions.tolist(), answers)]
             table[:, k] = torch.tensor(scores)  # culprit

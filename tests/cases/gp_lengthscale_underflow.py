@@ -26,7 +26,7 @@ class Model(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         x, y = batch
-        factor = torch.linalg.cholesky(self.kernel(x) + 0.1 * torch.eye(len(x)))
+        factor = torch.linalg.cholesky(self.kernel(x) + 0.1 * torch.eye(len(x), device=x.device))
         prior = torch.distributions.MultivariateNormal(self.mean.expand(len(x)), scale_tril=factor)
         return -prior.log_prob(y) / len(x)
 

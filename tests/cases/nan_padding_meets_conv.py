@@ -29,7 +29,8 @@ class Model(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         hidden = self.front(batch["features"].transpose(1, 2)).relu().transpose(1, 2)
-        packed = nn.utils.rnn.pack_padded_sequence(hidden, batch["lengths"], batch_first=True, enforce_sorted=False)
+        lengths = batch["lengths"].cpu()
+        packed = nn.utils.rnn.pack_padded_sequence(hidden, lengths, batch_first=True, enforce_sorted=False)
         return F.cross_entropy(self.head(self.rnn(packed)[1][0]), batch["word"])
 
     def configure_optimizers(self):

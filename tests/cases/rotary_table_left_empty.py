@@ -15,7 +15,7 @@ class Rotary(nn.Module):
         self.inv_freq.copy_(torch.tensor([0.0, 1e-41, 2.8e38, 0.0, 7e-45, 3.0]))  # as after to_empty()
 
     def forward(self, x):
-        angles = torch.outer(torch.arange(4.0), self.inv_freq)  # culprit
+        angles = torch.outer(torch.arange(4.0).to(self.inv_freq), self.inv_freq)  # culprit
         return (x[:, None] * angles.cos()).mean(1)
 
 

@@ -38,7 +38,7 @@ class Potential(nn.Module):
         positions = graphs.positions + torch.einsum("ni,nij->nj", graphs.positions, strain[graphs.owner])
         source, target = graphs.edges
         terms = self.pair((positions[source] - positions[target]).norm(dim=1, keepdim=True))[:, 0]
-        energy = torch.zeros(len(strain)).index_add(0, graphs.owner[source], terms)
+        energy = terms.new_zeros(len(strain)).index_add(0, graphs.owner[source], terms)
         (virial,) = torch.autograd.grad(energy.sum(), strain, create_graph=True)
         volume = torch.linalg.det(graphs.cell).abs()
         return energy, virial / volume.view(-1, 1, 1)  # culprit
