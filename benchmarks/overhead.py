@@ -125,11 +125,11 @@ def added(times: Times, name: str) -> list[float]:
 
 
 def synthetic() -> Iterator[Row]:
-    for name, rounds, steps in (("Wide", 300, 2), ("Deep", 300, 2), ("Tiny", 500, 10)):
+    for name, rounds, steps in (("Wide", 180, 2), ("Deep", 250, 2), ("Tiny", 300, 10)):
         times, is_tiny = of_blocks(name, ["floor"], rounds, steps), name == "Tiny"
         yield cost(name, added(times, "guard"), times["plain"], 0.25 if is_tiny else None)
         yield ratio(name, added(times, "guard"), added(times, "floor"), "the floor", MOST_READS.get(name))
-    times = of_blocks("Wide", ["floor"], 300, 2, gradient_clip_val=1.0)
+    times = of_blocks("Wide", ["floor"], 50, 2, gradient_clip_val=1.0)
     yield ratio("Wide, clipping by norm", added(times, "guard"), added(times, "floor"), "the floor", 0.5)
 
 
