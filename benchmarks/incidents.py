@@ -32,8 +32,8 @@ def state_of(workload: models.Workload, optimizer: torch.optim.Optimizer) -> lis
     return [tensor.detach() for tensor in (*model.parameters(), *model.buffers(), *tree_leaves(dict(optimizer.state)))]
 
 
-def snapshots() -> Iterator[Row]:
-    workload = models.distilgpt2(DEVICE)
+def snapshots(make: Callable[[torch.device], models.Workload] = models.distilgpt2) -> Iterator[Row]:
+    workload = make(DEVICE)
     guard, optimizer = trained(workload)
     engine, state = guard._session.engine, state_of(workload, optimizer)
     copies = [torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda) for tensor in state]
@@ -69,8 +69,8 @@ def scene_of(guard: LoopGuard, workload: models.Workload, batch: object) -> Scen
     return engine._examiner.replayer(engine._update, 0).scene
 
 
-def bundles() -> Iterator[Row]:
-    workload = models.distilgpt2(DEVICE)
+def bundles(make: Callable[[torch.device], models.Workload] = models.distilgpt2) -> Iterator[Row]:
+    workload = make(DEVICE)
     guard, _ = trained(workload)
     incident = guard.backward(workload.loss_fn, workload.spoiled(-1)).incident
     scene = scene_of(guard, workload, workload.spoiled(-1))
@@ -83,7 +83,7 @@ def bundles() -> Iterator[Row]:
 
     def bundle() -> None:
         packed = saver.pack(incident, scene, savepoint, saver.plan(scene))
-        os.remove(saver.write(packed, incident, scene).path)
+        os.remove(saver.write(packed.contents, packed.left_out, incident, scene).path)
 
     times = paired(9, bundle, plain)
     yield ratio("Saving a bundle of GPT-2", *times, "`torch.save`", 2)

@@ -81,6 +81,11 @@ def _plant(model: nn.Module, name: str, loss: Callable[[Any], Tensor], batch: di
     return Workload(model.to(device).train(), loss_fn, {key: value.to(device) for key, value in batch.items()}, name)
 
 
+def small_mlp(device: torch.device) -> Workload:
+    model = blocks(2, 8)
+    return _plant(model, "2", lambda b: model(b["x"]).square().mean(), {"x": torch.randn(4, 8)}, device)
+
+
 def resnet18(device: torch.device, rows: int = 32) -> Workload:
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
