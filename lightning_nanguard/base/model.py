@@ -97,7 +97,7 @@ class ModelIndex:
             for key, value in vars(module).items()
             if is_array(value) or (value is None and not key.startswith("_"))
         ]
-        self.may_hold_objects = bool(self._object_slots)
+        self.may_hold_objects, self.may_hold_arrays = bool(self._object_slots), bool(self._array_slots)
         self.generators = [*generators_in(attributes), *generators_of(devices - {self.device})]
 
     def _visit(self, module: nn.Module, name: str) -> None:

@@ -34,11 +34,13 @@ class ModuleState:
 
     def __init__(self, model: ModelIndex, with_lists: bool = False) -> None:
         self.attributes = [(module, module.__dict__.copy()) for module in model.custom_modules]
-        held = (value for _, values in self.attributes for value in values.values()) if with_lists else ()
-        self.lists = [(value, len(value)) for value in held if type(value) is list]
+        self.lists: list[tuple[list[Any], int]] = []
+        if with_lists:
+            held = (value for _, values in self.attributes for value in values.values())
+            self.lists = [(value, len(value)) for value in held if type(value) is list]
         self._objects: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._room = MAX_COPIED_BYTES
-        self._arrays = self._copies_of(model.held_arrays())
+        self._arrays = self._copies_of(model.held_arrays()) if model.may_hold_arrays else []
         self._contents: list[tuple[Any, Any]] = []
         for _, owner in model.held_objects() if model.may_hold_objects else ():
             attributes = vars(owner)

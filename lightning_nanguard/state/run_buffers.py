@@ -75,6 +75,8 @@ class RunBuffers(SavedBuffers):
 
     def capture(self) -> None:
         super().capture()
+        if not self._slots and not self._unwritten:
+            return
         written = self.model.buffers_that_steps_write
         self._unwritten = [
             (i, buffer, version_of(buffer))

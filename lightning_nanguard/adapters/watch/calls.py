@@ -85,9 +85,11 @@ class Call:
 
 
 def _outputs_in(output: Any) -> dict[str, Tensor]:
+    if isinstance(output, Tensor):
+        return {} if output.grad_fn is None else {"batch": output}
     if isinstance(output, Mapping):  # a language model's cache would crowd out the rest
         output = {key: value for key, value in output.items() if not batches.is_record(value) or torch.is_tensor(value)}
-    tensors = {"batch": output} if isinstance(output, Tensor) else batches.tensors_in(output)
+    tensors = batches.tensors_in(output)
     return dict(islice(((path, t) for path, t in tensors.items() if t.grad_fn is not None), MAX_OUTPUTS))
 
 
