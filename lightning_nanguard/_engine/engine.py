@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -80,8 +80,6 @@ class Engine:
         self._checked_optimizer: Optimizer | None = None
         self._is_in_closure = False
         self._written_weights: list[Tensor] = []
-        self._while_behind: ExitStack | None = None
-        """The patches that last until the run has caught up with a held state."""
         self._is_diverted = is_diverted()
         # A model that is on the CPU now may be moved later, but only where there is an accelerator.
         self._can_capture = self._context.model.device.type != "cpu" or torch.cuda.is_available()
@@ -383,7 +381,6 @@ class Engine:
     def close(self) -> None:
         """Undo the patches, and free the snapshots, which must not wait for the garbage collector."""
         self._rollbacks.forget()
-        self._watch_saves_while_behind()
         self._lr_factor.lift()
         self._last_stats = None
         for repair in self._repairs.enabled:
@@ -402,12 +399,10 @@ class Engine:
             return None
         self._update = None
         incident = None
-        if self._context.global_step >= self._rollbacks.next_check:
-            if self._rollbacks.needs_check():
-                incident = self._check_state(None, self._context.position)
-                self._examiner.check_start()
-                self._rollbacks.keep_checked()
-            self._watch_saves_while_behind()
+        if self._context.global_step >= self._rollbacks.next_check and self._rollbacks.needs_check():
+            incident = self._check_state(None, self._context.position)
+            self._examiner.check_start()
+            self._rollbacks.keep_checked()
         if monotonic() >= self._snapshots.next_memory_check:
             self._snapshots.give_memory_back()
         self._batch_metrics = self._open_update().savepoint.metrics
@@ -532,7 +527,6 @@ class Engine:
         (incident,) = handling
         assert isinstance(incident, Incident)
         update.incident = incident
-        self._watch_saves_while_behind()
 
     def _retry(self, run_again: RunAgain) -> bool:
         """Run the batches again if a repair has asked for that, and say whether it has."""
@@ -564,7 +558,7 @@ class Engine:
             self._handler.undo(update)
 
     def _check_without_optimizer(self) -> None:
-        """Check and end a window that no optimizer step will end."""
+        """Check and end an accumulation window that no optimizer step will end."""
         update = self._update
         if update is not None and update.window and update.check_result is None:
             self._batch = None
@@ -659,9 +653,8 @@ class Engine:
     def _check_state(self, update: Update | None, upcoming: Position | None) -> Incident | None:
         """Make sure that the state is finite. ``upcoming`` is the next batch, or ``None`` if none is known to come."""
         turned_nonfinite = self._recorder.buffers.turned_nonfinite() if update is not None and update.window else []
-        if (
-            update is not None and turned_nonfinite and self._options.drops_steps
-        ):  # the window will be skipped at its end
+        if update is not None and turned_nonfinite and self._options.drops_steps:
+            # The accumulation window will be skipped at its end.
             self._recorder.check.buffers.mark_restored(turned_nonfinite)
             update.savepoint.restore()
         problem = self._examiner.find_new_nonfinite_state(turned_nonfinite, upcoming)
@@ -669,7 +662,6 @@ class Engine:
             return None
         with self._replacing_state(update if self._options.drops_steps else None):
             *_, incident = self._handler.handle(problem, None)
-        self._watch_saves_while_behind()
         assert isinstance(incident, Incident)
         return incident
 
@@ -684,12 +676,3 @@ class Engine:
             update.is_obsolete = bool(update.window)
             update.savepoint = Savepoint(self._context, self._recorder.buffers)
             update.savepoint.save_model()
-
-    def _watch_saves_while_behind(self) -> None:
-        """While a better state is held, return to it before a loop saves its model."""
-        if self._rollbacks.is_behind and self._while_behind is None:
-            self._while_behind = ExitStack()
-            self._while_behind.enter_context(self._context.before_saving(self.return_to_best_state))
-        elif not self._rollbacks.is_behind and self._while_behind is not None:
-            self._while_behind.close()
-            self._while_behind = None

@@ -5,7 +5,6 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -158,10 +157,6 @@ class FrameworkContext(ABC):
     def let_module_clean_gradients(self, optimizer: Optimizer | None) -> bool:
         """Run the user's hook that may edit the gradients earlier than usual. Return whether there is such a hook."""
         return False
-
-    def before_saving(self, action: Callable[[], None]) -> AbstractContextManager[Any]:
-        """Return a context that calls ``action`` before any save of the model that the framework doesn't announce."""
-        return nullcontext()
 
     def set_loss_scale(self, scale: float) -> None:
         if self.zero is not None:

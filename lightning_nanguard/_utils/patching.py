@@ -16,7 +16,8 @@ others on a single object.
 - ``LoopGuard`` patches the optimizer's ``step``, if that takes a closure, is not torch's own, or has a lowered learning
   rate.
 - ``watch`` patches the optimizer's ``step``, and **the functions in watch/patches.py**, once for all watches.
-- While a loop catches up after a rollback, both patch **Module.state_dict, Module.load_state_dict and torch.save**.
+- Both patch **Module.state_dict, Module.load_state_dict, Module.__getstate__ and Optimizer.state_dict**, from a batch
+  until ``close`` or, for ``LoopGuard``, ``verify``.
 - Under DeepSpeed, the engine's ``step`` is patched, and for a skipped step the optimizer's ``_update_scale``.
 - ``nanguard run`` patches **Optimizer.__init__, transformers.Trainer.train and DataLoader._get_iterator** and, until
   there is an optimizer, **Tensor.backward**. ``--trace`` adds **Module.__call__, Tensor.numpy and Tensor.tolist**.
@@ -33,8 +34,9 @@ others on a single object.
 import inspect
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -131,6 +133,29 @@ def wrapped_everywhere(owner: Any, name: str, wrapper: Callable[..., Any]) -> It
 
 _ended: dict[Callable[..., Any], Callable[..., Any]] = {}
 """The patches that wait to be uncovered, and what each had replaced."""
+
+
+class SharedPatches:
+    """Patches that several guards use. They are in place as long as one of them is, which is held only weakly."""
+
+    def __init__(self, apply: Callable[[ExitStack], None]) -> None:
+        self.users: tuple[weakref.ref[Any], ...] = ()
+        self._apply = apply
+        self._stack = ExitStack()
+
+    @contextmanager
+    def including(self, user: weakref.ref[Any]) -> Iterator[None]:
+        """Count a guard among the users until the block ends."""
+        is_first = not self.users
+        self.users = (*self.users, user)
+        try:
+            if is_first:
+                self._apply(self._stack)
+            yield
+        finally:
+            self.users = tuple(other for other in self.users if other is not user)
+            if not self.users:
+                self._stack.close()
 
 
 # Run a callback when a module is imported, without importing the module early.

@@ -16,6 +16,7 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_nanguard._engine.session import Guard, Session, claim
 from lightning_nanguard._integrations.loop.context import LoopContext, LossFunction, LossStep, loss_in, without_autocast
+from lightning_nanguard._integrations.loop.saving import SaveCheck
 from lightning_nanguard._integrations.sinks import sink_for
 from lightning_nanguard._monitor.savepoint import is_all_zero
 from lightning_nanguard._monitor.window import MicroBatch
@@ -64,6 +65,8 @@ class LoopAdapter:
         self.context = context
         self.engine = session.engine
         self.patches = session.patches
+        self.save_check = SaveCheck(session)
+        self.patches.callback(self.save_check.turn_off)
         self.fabric = fabric
         self.accelerator = accelerator
         self._is_step_wrapped = False
@@ -85,6 +88,8 @@ class LoopAdapter:
         if self.engine.stands_aside():
             loss = self._forward_and_backward(loss_fn, batch, do_nothing)
             return StepResult(ends_window and loss is not None, loss)
+        if not self.save_check.is_on:
+            self.save_check.turn_on()
         syncs = context.wrapper is None or context.syncs_gradients()
         device = context.model.device
         context.step = LossStep(loss_fn, device, Precision.current(device), syncs)
@@ -270,7 +275,9 @@ class LoopGuard(Guard):
         claim(context.optimizers)
         self._session = Session(settings, self._guard_state, context, folder, sinks, self._on_incident)
         self._engine = self._session.engine
-        self._backward = LoopAdapter(context, self._session, fabric, accelerator).backward
+        adapter = LoopAdapter(context, self._session, fabric, accelerator)
+        self._save_check = adapter.save_check
+        self._backward = adapter.backward
         self._backward_outside_graph = torch.compiler.disable(self._backward)
 
     def backward(self, loss_fn: LossFunction, batch: Any, *, accumulate: bool = False) -> StepResult:
@@ -289,7 +296,7 @@ class LoopGuard(Guard):
         return self._backward(loss_fn, batch, accumulate)
 
     def verify(self) -> Incident | None:
-        """Make sure that the weights, buffers and optimizer state are finite. Call it before saving or finishing.
+        """Make sure that the weights, buffers and optimizer state are finite. Call it when training ends.
 
         If the state from before a rollback is better, and the run has not caught up with it, the model returns to that
         state. This also prints a summary, if there have been any incidents since the last summary.
@@ -300,6 +307,7 @@ class LoopGuard(Guard):
         Raises:
             NonFiniteError: If they are not finite and the guard can't recover.
         """
+        self._save_check.turn_off()  # until the next batch, which may never come
         incident = self._session.engine.before_checkpoint(is_last=True)
         self._session.reporter.summary(has_returned=True)
         return incident
@@ -323,4 +331,5 @@ class LoopGuard(Guard):
         # The guard can't see a loop end, so print the summary at exit, unless `verify` or `close` has done that.
         atexit.unregister(self._session.reporter.summary)
         atexit.register(self._session.reporter.summary, has_returned=incident.outcome != "raised")
+        self._save_check.on_incident(incident)
         self.on_incident(incident)

@@ -1,26 +1,21 @@
 """The engine's view of a plain loop, and the user's ``loss_fn(batch)`` in a form that can be replayed."""
 
 import gc
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from traceback import walk_stack
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_nanguard._integrations.lightning.internals import inside_fabric_backward, unwrap_fabric_optimizer
-from lightning_nanguard._monitor import copies, snapshot
-from lightning_nanguard._replay.sandbox import is_replaying
 from lightning_nanguard._utils.context import FrameworkContext, SavedProgress, Schedule
 from lightning_nanguard._utils.frameworks import foreign_backend, unwrap_prepared_optimizer, unwrap_prepared_scheduler
 from lightning_nanguard._utils.model import ModelIndex, ModelLike
-from lightning_nanguard._utils.patching import wrapped_everywhere
 from lightning_nanguard._utils.precision import Precision, is_autocasting
 from lightning_nanguard._utils.ranks import Ranks
 from lightning_nanguard._utils.sharding import Zero, is_engine, why_no_skip
@@ -154,29 +149,8 @@ class LoopContext(FrameworkContext):
     def save_progress(self) -> "_SavedCount":
         return _SavedCount(self)
 
-    @contextmanager
-    def before_saving(self, action: Callable[[], None]) -> Iterator[None]:
-        thread = threading.get_ident()
-
-        def act_first(original: Callable[..., Any], first: Any, *args: Any, **kwargs: Any) -> Any:
-            is_model = id(first) in self.model.module_names
-            if is_model and threading.get_ident() == thread and not is_replaying() and not _is_called_by_guard():
-                action()
-            return original(first, *args, **kwargs)
-
-        with ExitStack() as stack:
-            if self.ranks.size == 1:  # one of several ranks may save alone, and its weights must stay like the others'
-                for owner, name in ((nn.Module, "state_dict"), (nn.Module, "load_state_dict"), (torch, "save")):
-                    stack.enter_context(wrapped_everywhere(owner, name, act_first))
-            yield
-
     def is_time_to_log(self) -> bool:
         return self.steps % LOG_EVERY == 0
-
-
-def _is_called_by_guard() -> bool:
-    """Say whether the caller is the guard's snapshot code, which may reach the model through a registered object."""
-    return any(frame.f_globals is vars(copies) or frame.f_globals is vars(snapshot) for frame, _ in walk_stack(None))
 
 
 class _SavedCount(SavedProgress):

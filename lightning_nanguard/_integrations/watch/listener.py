@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from lightning_nanguard._engine.session import Session, standing_in
 from lightning_nanguard._engine.variants import WatchEngine
 from lightning_nanguard._integrations.loop import split_closure
+from lightning_nanguard._integrations.loop.saving import SaveCheck
 from lightning_nanguard._integrations.watch.adapter import WatchAdapter, gradient_versions
 from lightning_nanguard._integrations.watch.calls import ServedBatches
 from lightning_nanguard._integrations.watch.context import LiveObjects, WatchContext, default_folder
@@ -144,6 +145,7 @@ class Listener:
         self._served = ServedBatches()
         self._trace = PlannedTrace(traces_always, self._trace_failed)
         self._scaler: Any = None
+        self._save_check: SaveCheck | None = None
         self._errors: list[int] = []
         self._counts: dict[str, Any] = {"global_step": 0, "batches": 0}
         self._process = os.getpid()
@@ -170,6 +172,7 @@ class Listener:
         self._served.clear()
         adapter = self.adapter
         self.adapter = None
+        self._save_check = None
         self.is_closed = True
         if adapter is not None:
             self._counts = adapter.context.counts()
@@ -191,6 +194,12 @@ class Listener:
     def verify(self) -> Incident | None:
         with self.thread, self._trace.paused():
             return None if self.adapter is None else self.adapter.engine.before_checkpoint(is_last=True)
+
+    def _between_steps(self, work: Callable[[], Any]) -> None:
+        """Do some work of the guard's own, unless the loop is inside its model or its optimizer."""
+        if not self.thread.is_busy:
+            with self.thread, self._trace.paused():
+                work()
 
     def end_step_for_another_optimizer(self) -> bool:
         """Check the pending backward passes for an optimizer that is not one of ours. Return whether it may step."""
@@ -247,6 +256,9 @@ class Listener:
             session.reporter.warn("by hand", _WITHOUT_DDP)
         self._trace.name_modules(context.model.module_names)
         self.adapter = WatchAdapter(context, session, self._served, self._trace)
+        self._save_check = SaveCheck(session, self._between_steps)
+        self._save_check.turn_on()
+        session.patches.callback(self._save_check.turn_off)
         return self.adapter
 
     def _give_up(self, reason: str) -> None:
@@ -437,6 +449,8 @@ class Listener:
         return batch
 
     def _on_incident(self, incident: Incident) -> None:
+        if self._save_check is not None:
+            self._save_check.on_incident(incident)
         if (adapter := self.adapter) is not None and self.options.diagnose:
             model = adapter.context.model
             # A trace runs compiled code uncompiled, which would change the run.

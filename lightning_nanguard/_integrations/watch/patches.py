@@ -3,9 +3,8 @@
 They are on torch's classes and not on the model, so the model can still be copied, pickled and scripted.
 """
 
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -18,65 +17,48 @@ from torch.utils.data import DataLoader
 
 from lightning_nanguard._integrations.watch.context import SCHEDULERS
 from lightning_nanguard._utils.loaders import MAKES_ITERATOR, LoaderIterator, make_known_iterator
-from lightning_nanguard._utils.patching import wrapped_everywhere
+from lightning_nanguard._utils.patching import SharedPatches, wrapped_everywhere
 from lightning_nanguard._utils.torch_internals import CLIPPING
 
 Original = Callable[..., Any]
 
 
-class _Listeners:
-    """Holds its listeners weakly, so that each lives only as long as its optimizers or its ``Watch``."""
+def _patch(stack: ExitStack) -> None:
+    handlers: list[tuple[Any, str, str]] = [
+        (torch.autograd, "backward", "on_backward"),
+        (torch.amp.GradScaler, "scale", "on_scale"),
+        (*CLIPPING, "on_clipping"),
+        (AveragedModel, "update_parameters", "on_average"),
+        (DataLoader, MAKES_ITERATOR, "on_iteration"),
+        (LoaderIterator, "__next__", "on_batch"),
+        *((kind, "step", "on_scaler_step") for kind in _defining("step", torch.amp.GradScaler)),
+        *((kind, "update", "on_scaler_update") for kind in _defining("update", torch.amp.GradScaler)),
+        *((kind, "step", "on_scheduler_step") for kind in _defining("step", *SCHEDULERS)),
+    ]
+    stack.enter_context(knowing_loaders())
+    stack.enter_context(wrapped_everywhere(nn.Module, "__call__", _on_call))
+    for owner, name, handler in handlers:
+        stack.enter_context(wrapped_everywhere(owner, name, outside_graphs(partial(_on, handler))))
 
-    def __init__(self) -> None:
-        self.all: tuple[weakref.ref[Any], ...] = ()
-        self._patches = ExitStack()
 
-    @contextmanager
-    def including(self, listener: weakref.ref[Any]) -> Iterator[None]:
-        is_first = not self.all
-        self.all = (*self.all, listener)
-        try:
-            if is_first:
-                self._patch()
-            yield
-        finally:
-            self.all = tuple(other for other in self.all if other is not listener)
-            if not self.all:
-                self._patches.close()
+def _on(handler: str, original: Original, *args: Any, **kwargs: Any) -> Any:
+    for reference in listeners.users:
+        if (listener := reference()) is not None and listener.is_listening():
+            original = partial(getattr(listener, handler), original)
+    return original(*args, **kwargs)
 
-    def _patch(self) -> None:
-        handlers: list[tuple[Any, str, str]] = [
-            (torch.autograd, "backward", "on_backward"),
-            (torch.amp.GradScaler, "scale", "on_scale"),
-            (*CLIPPING, "on_clipping"),
-            (AveragedModel, "update_parameters", "on_average"),
-            (DataLoader, MAKES_ITERATOR, "on_iteration"),
-            (LoaderIterator, "__next__", "on_batch"),
-            *((kind, "step", "on_scaler_step") for kind in _defining("step", torch.amp.GradScaler)),
-            *((kind, "update", "on_scaler_update") for kind in _defining("update", torch.amp.GradScaler)),
-            *((kind, "step", "on_scheduler_step") for kind in _defining("step", *SCHEDULERS)),
-        ]
-        self._patches.enter_context(knowing_loaders())
-        self._patches.enter_context(wrapped_everywhere(nn.Module, "__call__", self._on_call))
-        for owner, name, handler in handlers:
-            self._patches.enter_context(wrapped_everywhere(owner, name, outside_graphs(partial(self._on, handler))))
 
-    def _on(self, handler: str, original: Original, *args: Any, **kwargs: Any) -> Any:
-        for reference in self.all:
-            if (listener := reference()) is not None and listener.is_listening():
-                original = partial(getattr(listener, handler), original)
-        return original(*args, **kwargs)
-
-    def _on_call(self, original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():  # a module's call must stay a part of the graph
-            return original(module, *args, **kwargs)
-        for reference in self.all:
-            if (listener := reference()) is not None and not listener.thread.is_busy and listener.is_listening():
-                original = partial(listener.on_call, original)
+def _on_call(original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling():  # a module's call must stay a part of the graph
         return original(module, *args, **kwargs)
+    for reference in listeners.users:
+        if (listener := reference()) is not None and not listener.thread.is_busy and listener.is_listening():
+            original = partial(listener.on_call, original)
+    return original(module, *args, **kwargs)
 
 
-listeners = _Listeners()
+listeners = SharedPatches(_patch)
+"""A listener lives only as long as its optimizers or its ``Watch``."""
 
 
 def knowing_loaders() -> Any:
