@@ -17,7 +17,7 @@ ALWAYS_REPLAYED = 3
 MAX_BAD_SAMPLES = 10_000
 Searches = Literal["none", "some", "all"]
 """Which repeats of a fault are searched for their rows. A repair needs all of them."""
-Event = Literal["symptom", "finding", "insight", "fetch", "report", "bundle", "repair", "offer"]
+Event = Literal["symptom", "input", "finding", "insight", "fetch", "report", "bundle", "repair", "offer"]
 
 
 @dataclass

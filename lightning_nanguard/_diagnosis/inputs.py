@@ -28,6 +28,8 @@ from lightning_nanguard._utils.tensors import Kind, nonfinite_kind
 
 # Naming a non-finite input, and the rows that hold the value.
 
+UNCONFIRMED_INPUT = ("Note", "No replay has confirmed that this input is the cause.")
+
 
 def diagnose_input(recorded: RecordedStep, rank: int, path: str, kind: Kind, asks_loader: bool = True) -> Diagnosis:
     """Return the diagnosis of a non-finite tensor in the failing batch. It needs no replay."""

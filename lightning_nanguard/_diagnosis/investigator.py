@@ -16,9 +16,10 @@ from lightning_nanguard._diagnosis.findings import (
     RowBasis,
     Rows,
     Ruling,
+    TracedFinding,
     Unknown,
 )
-from lightning_nanguard._diagnosis.inputs import diagnose_input, is_free_to_fetch
+from lightning_nanguard._diagnosis.inputs import UNCONFIRMED_INPUT, diagnose_input, is_free_to_fetch
 from lightning_nanguard._diagnosis.insights import with_insight, with_samples_tested
 from lightning_nanguard._diagnosis.rows import RowFinder
 from lightning_nanguard._monitor.failure import BadInput, Failure
@@ -45,6 +46,8 @@ class Investigator:
         self.may_replay = why_no_replay is None
         self._searches = searches
         self._asks_loader = why_no_replay is not Unknown.NOT_ASKED
+        self._is_cause: dict[str, bool] = {}
+        """By the path of a non-finite input, whether a replay has traced a failure to it or to something else."""
 
     def diagnose(
         self, replayer: Replayer, failure: Failure, reproduced: ReplayResult | None = None, is_diverging: bool = False
@@ -54,6 +57,8 @@ class Investigator:
         diagnosis, was_searched = self._from_record(replayer, failure, symptom, reproduced)
         finding = diagnosis.finding
         if isinstance(finding, InputFinding):
+            if diagnosis.reproduced:
+                self._is_cause[finding.path] = True
             diagnosis = self._with_samples_tested(replayer, diagnosis)
         elif finding is not None and diagnosis.reproduced and self.fault_cache.is_first("insight", finding.key):
             diagnosis = self._with_insight(replayer, diagnosis, is_diverging)
@@ -68,7 +73,7 @@ class Investigator:
     def _outside_the_model(self, replayer: Replayer, diagnosis: Diagnosis, symptom: Any) -> Diagnosis:
         """Add what is known of the code around the model's calls, which a replay of such a step leaves out."""
         fault = self.fault_cache.faults[symptom]
-        diagnosis = with_live_trace(replayer, diagnosis)
+        diagnosis = _with_called_module(with_live_trace(replayer, diagnosis), replayer)
         if self._asks_loader:
             diagnosis = in_loaded_batch(replayer, diagnosis)
         fault.was_traced_live |= diagnosis.is_from_live_trace
@@ -101,20 +106,44 @@ class Investigator:
         has_trained = replayer.recorded.has_trained
         suspects = [found for found in failure.inputs if found.index == failure.index and found.is_suspect]
         # A first -inf may be a padding mask, and before the first good batch anything may be deliberate.
-        certain = [found for found in suspects if found.kind != "-Inf" and has_trained and not reproduced]
-        if not certain and self.may_replay:
+        likely = [found for found in suspects if found.kind != "-Inf" and has_trained and not reproduced]
+        if likely:
+            diagnosis, reproduced = self._from_inputs(replayer, likely)
+            if diagnosis is not None:
+                return diagnosis, False
+            suspects = []
+        if self.may_replay:
             diagnosis, was_searched = self._from_replay_or_memory(replayer, symptom, reproduced)
             if diagnosis is not None and diagnosis.reproduced is False and not (suspects and has_trained):
                 diagnosis = _unless_compiled(diagnosis, failure, replayer.recorded)
             is_answer = diagnosis is not None and (diagnosis.finding or diagnosis.reproduced is not None)
             if diagnosis is not None and (is_answer or not (suspects or failure.largest)):
                 return diagnosis, was_searched
-        named = [found for found in certain or suspects if has_trained or found.kind == "NaN"]
+        named = [found for found in suspects if has_trained or found.kind == "NaN"]
         if named:
-            return self._of_input(replayer, named[0]), False
+            return _unconfirmed(self._of_input(replayer, named[0])), False
         if failure.check == "grad_norm" and failure.largest is not None:
             return Diagnosis(NormFinding(failure.largest), failure.largest.rank), False
         return Diagnosis(unknown=self.why_no_replay or Unknown.REPEAT), False
+
+    def _from_inputs(self, replayer: Replayer, inputs: list[BadInput]) -> tuple[Diagnosis | None, ReplayResult | None]:
+        """Blame one of some non-finite inputs, unless a replay shows that the step fails for another reason.
+
+        The step may mask such a value on purpose, so each input gets a traced replay. That is returned too.
+        """
+        for found in inputs:
+            if self._is_cause.get(found.path):
+                return self._of_input(replayer, found), None
+        untested = next((found for found in inputs if found.path not in self._is_cause), None)
+        if untested is None:
+            return None, None
+        if self.may_replay and is_worth_a_replay(self.fault_cache.count("input", untested.path)):
+            answer = replayer.reproduce()
+            traced = Diagnosis() if answer.failed is None else _from_replay(replayer, answer.own, with_rows=False)
+            if _is_conclusive(traced):
+                self._is_cause |= {found.path: False for found in inputs}
+                return (traced if isinstance(traced.finding, InputFinding) else None), answer.own
+        return _unconfirmed(self._of_input(replayer, untested)), None
 
     def _from_replay_or_memory(
         self, replayer: Replayer, symptom: Any, reproduced: ReplayResult | None
@@ -205,9 +234,34 @@ def _search_by_replay(replayer: Replayer, search: Callable[[], Diagnosis], rank:
     return None if replayer.has_ended else found
 
 
+def _is_conclusive(traced: Diagnosis) -> bool:
+    """Say whether a traced replay has shown where the value was born, or that the whole step is finite."""
+    if isinstance(traced.finding, TracedFinding):
+        # An input's value may have left torch and come back, as through NumPy or `item()`.
+        return traced.finding.origin.root.source not in ("external", "constant")
+    return traced.finding is not None or traced.unknown is Unknown.NOT_REPRODUCED
+
+
+def _with_called_module(diagnosis: Diagnosis, replayer: Replayer) -> Diagnosis:
+    """Say which part of the model got a non-finite input, if the loop doesn't call the model as a whole."""
+    if not isinstance(diagnosis.finding, InputFinding):
+        return diagnosis
+    recorded = replayer.recorded
+    calls = (recorded.suspect.step or recorded.step).settings().get("calls")
+    own_name = recorded.model.module_names.get(id(calls[0]["module"])) if calls else None
+    name = replayer.ask_each(_TASK, lambda: own_name)[diagnosis.rank]
+    note = ("Note", f"Here `batch` stands for the arguments of {name}, the first module that the step calls.")
+    return replace(diagnosis, notes=(*diagnosis.notes, note)) if name else diagnosis
+
+
+def _unconfirmed(diagnosis: Diagnosis) -> Diagnosis:
+    return replace(diagnosis, notes=(*diagnosis.notes, UNCONFIRMED_INPUT))
+
+
 def _with_effect(diagnosis: Diagnosis, replayer: Replayer) -> Diagnosis:
     """Add the line that names the step's outside effect, where replays were or would have been made."""
-    needs_no_replay = isinstance(diagnosis.finding, InputFinding) and diagnosis.reproduced is None
+    is_known_input = isinstance(diagnosis.finding, InputFinding) and UNCONFIRMED_INPUT not in diagnosis.notes
+    needs_no_replay = is_known_input and diagnosis.reproduced is None
     if replayer.effect is None or needs_no_replay or "Effect" in dict(diagnosis.notes):
         return diagnosis
     return replace(diagnosis, notes=(*diagnosis.notes, replayer.effect.note(replayer.stops_at_effect)))

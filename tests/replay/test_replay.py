@@ -135,11 +135,15 @@ def test_repeats_are_replayed_less_and_less():
 
 
 @pytest.mark.parametrize("replays", [True, False])
-def test_new_nan_input_is_named_without_a_replay(replays):
+def test_new_nan_input_is_named_also_without_replays(replays):
     guard = NaNGuard(diagnose=replays)
     fit(Net(), make_batches(4, [2]), guard)
     (incident,) = guard.incidents
-    assert (incident.reproduced, incident.culprit.tensor, incident.culprit.rows) == (None, 'batch["x"]', (3,))
+    assert (incident.reproduced, incident.culprit.tensor, incident.culprit.rows) == (
+        replays or None,
+        'batch["x"]',
+        (3,),
+    )
 
 
 def test_batch_that_cannot_be_copied_is_still_guarded():

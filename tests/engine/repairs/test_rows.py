@@ -166,12 +166,12 @@ def test_many_bad_rows_in_a_large_batch():
     assert (guard.incidents[0].outcome, guard.incidents[0].culprit.rows) == ("repaired", tuple(range(0, 256, 7)))
 
 
-@pytest.mark.parametrize(("kind", "tested"), [("forward", "A replay tested"), ("input", "No replay tested")])
-def test_report_names_the_repair_where_it_is_off(kind, tested):
+@pytest.mark.parametrize("kind", ["forward", "input"])
+def test_report_names_the_repair_where_it_is_off(kind):
     guard = NaNGuard()
     fit(Net(), make_batches(3, [2], kind), guard)
     assert (
-        f'repair=["rows"] would make this update from the other rows. {tested}'
+        'repair=["rows"] would make this update from the other rows. A replay tested'
         in dict(guard.incidents[0].notes)["Repair"]
     )
 
