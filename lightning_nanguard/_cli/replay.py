@@ -176,9 +176,6 @@ def _on_one_device(original: Callable[..., None], trainer: Any, *args: Any, **kw
 
 # ``nanguard replay``: running a saved failure again, on a model that is named or that a script builds.
 
-_ONE_DRAW = (
-    "A random draw set this failure off, so an unrelated change can hide it too. Train again to make sure of the fix."
-)
 _NOTHING_CHANGED = (
     "The step is finite, but that shows no fix: nothing has changed since the run, in the modules and files that were "
     "read, the arguments, the environment or the precision. The failure needs something that this replay lacks, such "
@@ -235,9 +232,6 @@ class _Command:
             print(json.dumps(result), file=self.output)
         elif incident is None:
             print("The step no longer spikes." if self.bundle["spike"] else "The step is finite now.", file=self.output)
-            culprit = self.bundle["incident"].culprit
-            if culprit is not None and any("random draw" in line for _, line in culprit.evidence):
-                print(_ONE_DRAW, file=self.output)
         elif not self.arguments.pdb:
             print(incident, file=self.output)
         return SUCCESS if incident is None else FOUND_FAULT

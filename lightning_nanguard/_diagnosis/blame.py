@@ -165,7 +165,8 @@ def misused_mask(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | No
 def random_draw(diagnosis: Diagnosis, variations: Variations) -> Diagnosis | None:
     """Blame the code if the same batch is finite with other random numbers."""
     if _origin_of(diagnosis) and variations.draws.passed:
-        return _blaming(diagnosis, "code", "A random draw sets it off: the same batch is finite with other draws")
+        blamed = _blaming(diagnosis, "code", "A random draw sets it off: the same batch is finite with other draws")
+        return replace(blamed, is_set_off_by_draw=True)
     return None
 
 

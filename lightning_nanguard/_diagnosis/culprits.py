@@ -14,7 +14,7 @@ from lightning_nanguard._diagnosis.findings import (
     TracedFinding,
     Unknown,
 )
-from lightning_nanguard._diagnosis.inputs import diagnose_input, with_loader_examined
+from lightning_nanguard._diagnosis.inputs import UNCONFIRMED_INPUT, diagnose_input, with_loader_examined
 from lightning_nanguard._diagnosis.rows import plain_index
 from lightning_nanguard._monitor.failure import Spike
 from lightning_nanguard._monitor.history import GRADIENT_NORM, LOSS, RunUp
@@ -32,7 +32,9 @@ from lightning_nanguard._utils.tensors import nonfinite_kind
 def diagnosis_of(result: ReplayResult, replayer: Replayer) -> Diagnosis:
     """Return what one traced replay shows on this rank, without searching for rows."""
     diagnosis = _read_replay(result, replayer.recorded, replayer.rank)
-    return replace(diagnosis, uses_half=result.uses_half, has_drawn=result.has_drawn, op_names=result.op_names)
+    return replace(
+        diagnosis, uses_half=result.uses_half, has_drawn=result.has_drawn, draws=result.draws, op_names=result.op_names
+    )
 
 
 def _read_replay(result: ReplayResult, recorded: RecordedStep, rank: int) -> Diagnosis:
@@ -119,7 +121,8 @@ def in_loaded_batch(replayer: Replayer, diagnosis: Diagnosis) -> Diagnosis:
         path = loaded.nonfinite[0]
         its_recorded = replace(recorded, window=[loaded.micro], index=0, good=None, usual_inputs=())
         kind = nonfinite_kind(batches.tensors_in(loaded.micro.batch)[path]) or "NaN"
-        return with_loader_examined(diagnose_input(its_recorded, replayer.rank, path, kind), its_recorded)
+        found = with_loader_examined(diagnose_input(its_recorded, replayer.rank, path, kind), its_recorded)
+        return found if is_from_outside else replace(found, notes=(UNCONFIRMED_INPUT,))
 
     return next(filter(None, replayer.ask_each(_TASK, own)), diagnosis)
 
@@ -153,7 +156,7 @@ def locate_spike(
         answer = replayer.run_search(_SPIKE_TASK, lambda: replayer.run(ReplayConfig(index=index)).by_rank[rank])
         if answer is not None and answer.status is Status.PASSED:
             finding = replace(finding, replayed=figure_of(answer, spike.name))
-    return Diagnosis(finding, rank, Rows(drawn=drawn)), index
+    return Diagnosis(finding, rank, Rows(drawn=drawn if finding.is_sure else ())), index
 
 
 def figure_of(replay_result: ReplayResult, name: str) -> float:

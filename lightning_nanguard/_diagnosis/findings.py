@@ -320,6 +320,8 @@ class Diagnosis:
     """Whether the replay computed in float16 or bfloat16."""
     has_drawn: bool = False
     """Whether it drew random numbers."""
+    draws: tuple[str, ...] = ()
+    """The ops that drew them with torch."""
     op_names: frozenset[str] = frozenset()
     is_from_live_trace: bool = False
     unknown: Unknown | None = None
@@ -329,6 +331,8 @@ class Diagnosis:
     # The rest comes from further replays, when a culprit is first seen.
     has_insight: bool = False
     ruling: Ruling | None = None
+    is_set_off_by_draw: bool = False
+    """Whether the same batch is finite with other random numbers."""
     sources: tuple[str, ...] = ()
     trail: Trail | None = None
     magnitude: Magnitude | None = None

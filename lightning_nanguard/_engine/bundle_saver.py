@@ -68,6 +68,7 @@ class BundleSaver:
             "ranks": ranks.size,
             "sharding": describe_sharding(recorded.model, ranks) if recorded.model.is_sharded else None,
             "spike": _spike_of(diagnosis.finding) if isinstance(diagnosis.finding, SpikeFinding) else None,
+            "draws": list(diagnosis.draws) if diagnosis.is_set_off_by_draw else None,
         }
         try:
             marks = ranks.run_on(culprit.rank, partial(self.plan, recorded))

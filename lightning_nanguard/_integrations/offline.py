@@ -4,6 +4,7 @@ import ast
 import os
 import pdb
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -31,6 +32,7 @@ from lightning_nanguard._monitor.window import MicroBatch
 from lightning_nanguard._replay.recorded_step import RecordedStep
 from lightning_nanguard._replay.replay import ReplayConfig
 from lightning_nanguard._replay.replayer import Replayer
+from lightning_nanguard._replay.sandbox import replaying
 from lightning_nanguard._replay.tracing.sites import Site
 from lightning_nanguard._replay.tracing.tracer import Tracer
 from lightning_nanguard._reporting import console, wording
@@ -145,6 +147,9 @@ def _bad_outputs_of_calls() -> Iterator[list[BadOutput]]:
 
 # Diagnosing a step outside a run, from a given batch or from a saved bundle.
 
+OTHER_DRAWS = 100
+SECONDS_FOR_DRAWS = 30
+
 
 def diagnose(model: ModelLike, loss_fn: LossFunction, batch: Any) -> Incident | None:
     """Find out why a step gives NaN or Inf. The model, its gradients, the batch and the RNG stay as they are.
@@ -198,7 +203,7 @@ def replay(
 
     Raises:
         ValueError: If the bundle can't be read, or the model doesn't match it. Also in the place of ``None``, if
-            the step needs something that the bundle could not store.
+            the finite step proves nothing, as when it needs something that the bundle could not store.
     """
     if bundle is None:
         raise ValueError("There is no bundle: only the first incident of each culprit has one.")
@@ -235,6 +240,8 @@ def replay_loaded(
         with packing.unpacked(contents, index, step, modules) as recorded:
             recorded.suspect.extent = getattr(step, "extent", Extent.WHOLE_STEP)
             case = _examine(recorded, options.debug) or _spike_in(recorded, contents["spike"])
+            if case is None and contents["draws"] is not None:
+                case = _with_other_draws(recorded, contents, options.debug)
         lack = None if case else what_the_model_lacks(contents, index.user_module, is_built_from_class)
         if case is None and lack is None and contents["lost_in_batch"]:
             with packing.unpacked(contents, index, step, modules, LostPart) as recorded:
@@ -249,7 +256,8 @@ def replay_loaded(
             # The run could try earlier weights, and so knew better.
             case = replace(case, diagnosis=replace(case.diagnosis, ruling=None))
         bundle = SavedBundle(contents["incident"].bundle)
-        case = replace(case, bundle=bundle, differences=(*differences, *_out_of_reach(contents["incident"])))
+        notes = (*case.differences, *differences, *_out_of_reach(contents["incident"]))
+        case = replace(case, bundle=bundle, differences=notes)
         incident = incident_of(case, index)
         if _symptom_of(incident) == _symptom_of(contents["incident"]):
             options.run_outside(doubt.note_failure)
@@ -300,6 +308,35 @@ def _spike_in(recorded: RecordedStep, saved: dict[str, Any] | None) -> Case | No
         failure=Failure(symptom=Symptom("spike", spike=spike), index=recorded.index),
         diagnosis=Diagnosis(SpikeFinding(spike, spike.name, value, None), reproduced=True),
     )
+
+
+def _with_other_draws(recorded: RecordedStep, contents: dict[str, Any], debug: bool) -> Case | None:
+    """Test a fix of a failure that a random draw set off, since a change of the draws alone can make the step finite.
+
+    Return the case of the first other draw that fails. Raise if none does, but the run's own draw was not tested.
+    """
+    replayer = Replayer(recorded)
+    result = replayer.reproduce().own
+    if not result.has_drawn:
+        return None
+    micro = recorded.suspect
+    deadline = time.monotonic() + SECONDS_FOR_DRAWS
+    tried = 0
+    while tried < OTHER_DRAWS and time.monotonic() < deadline:
+        with replaying(recorded.model):
+            micro.rng = micro.rng.diverged()
+        tried += 1
+        if replayer.run(ReplayConfig()).failed and (case := _examine(recorded, debug)):
+            return replace(
+                case, differences=("the step is finite with the run's random state, and fails with another",)
+            )
+    saved = tuple(contents["draws"])
+    if result.draws[: len(saved)] != saved or contents["device"] != recorded.model.device.type:
+        raise BundleError(
+            f"The step is finite, also with {tried} other random states, but that can't be trusted: a random draw set "
+            "the failure off, and this replay draws other numbers than the run did. Confirm the fix by training again."
+        )
+    return None
 
 
 def _lost_part_in_use(recorded: RecordedStep) -> str | None:

@@ -64,6 +64,8 @@ class ReplayMode(compat.TorchDispatchMode):
         self.has_allocated = False
         self.uses_half = False
         self.ops: set[OpInfo] = set()
+        self.draws: list[str] = []
+        """The name of each op that has drawn random numbers, with their count."""
         self.made_by: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
         self.leaves: dict[int, Tensor] = {}
         """By ``id``, the tensors that got a gradient in this replay, including those outside the model."""
@@ -103,6 +105,9 @@ class ReplayMode(compat.TorchDispatchMode):
             for tensor in written:
                 self.save(tensor)
         result = self._run(call)
+        if info.is_random and "is_layer" not in info.facts:
+            drawn = next(tensors_of(result), None)
+            self.draws.append(f"{info.name} {0 if drawn is None else drawn.numel()}")
         if info.name == "alias":
             return _as_wanted_subclass(result)
         if not info.is_view:

@@ -20,7 +20,7 @@ from lightning_nanguard._replay.effects import Effect, EffectMonitor, ReplayAbor
 from lightning_nanguard._replay.mode import ReplayMode
 from lightning_nanguard._replay.ops import OpCall
 from lightning_nanguard._replay.recorded_step import RecordedStep
-from lightning_nanguard._replay.sandbox import activations_on_cpu, sandbox
+from lightning_nanguard._replay.sandbox import activations_on_cpu, locks_released, sandbox
 from lightning_nanguard._replay.tracing.lineage import Trail, follow_back
 from lightning_nanguard._replay.tracing.origins import Origin, noting_numpy_errors
 from lightning_nanguard._replay.tracing.sites import SiteFinder, is_own_file
@@ -120,6 +120,8 @@ class ReplayResult:
     """Whether any op gave float16 or bfloat16."""
     has_drawn: bool = False
     """Whether a traced replay drew random numbers."""
+    draws: tuple[str, ...] = ()
+    """The ops that drew them with torch, as in ``ReplayMode.draws``."""
     op_names: frozenset[str] = frozenset()
     with_gradient: tuple[str, ...] = ()
     """The names of the parameters that got a gradient."""
@@ -260,6 +262,7 @@ class _Replay:
             finally:
                 self.result.uses_half = mode.uses_half
                 self.result.op_names = frozenset(op.name for op in mode.ops)
+                self.result.draws = tuple(mode.draws) if config.trace else ()
                 self.result.has_drawn = config.trace and not micro.rng.is_current()
                 self.result.has_made_watched_nonfinite = any(
                     nonfinite_kind(recorded.model.parameters[n]) for n in config.watched
@@ -307,7 +310,7 @@ class _Replay:
         room = self.recorded.room_on_cpu
         offloading = activations_on_cpu(mode.made_by, room) if room else nullcontext()
         watching = nullcontext() if self.monitor is None else self.monitor.watching()
-        with watching, offloading, subclassing_under_modes(), mode, self.interruptible():
+        with locks_released(), watching, offloading, subclassing_under_modes(), mode, self.interruptible():
             step(batch, micro.position.batch_idx, backward, micro is self.recorded.window[-1])
 
     def _backward(self, loss: Tensor | BadOutput, *args: Any, **kwargs: Any) -> None:

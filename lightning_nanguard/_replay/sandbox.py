@@ -6,8 +6,11 @@ and the frameworks' own objects are not saved.
 
 import argparse
 import array
+import ast
 import inspect
 import io
+import linecache
+import traceback
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -178,17 +181,25 @@ class SavedReachable:
         if kind.__dictoffset__:
             yield from self._save_container(vars(owner))
         for slot in _slots_of(kind):
-            with suppress(AttributeError):  # it is empty
-                self._undo.append(partial(slot.__set__, owner, value := slot.__get__(owner)))
+            try:
+                value = slot.__get__(owner)
+            except AttributeError:
+                self._undo.append(partial(_empty_slot, slot, owner))
+            else:
+                self._undo.append(partial(slot.__set__, owner, value))
                 yield value
 
     def _save_closure(self, function: FunctionType) -> Iterator[Any]:
         if is_machinery(function.__module__):
             return
         for cell in function.__closure__ or ():
-            with suppress(ValueError):  # it is empty
-                self._undo.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
-                yield cell.cell_contents
+            try:
+                value = cell.cell_contents
+            except ValueError:
+                self._undo.append(partial(delattr, cell, "cell_contents"))
+            else:
+                self._undo.append(partial(setattr, cell, "cell_contents", value))
+                yield value
         yield from (function.__defaults__, function.__kwdefaults__, vars(function))
 
     def _save_array(self, values: Any) -> None:
@@ -201,6 +212,11 @@ class SavedReachable:
         self._arrays.save([values])
         if self._arrays.as_saved(values) is values and values.flags.owndata:  # a view might not unlock again
             self._large_arrays.append(values)
+
+
+def _empty_slot(slot: Any, owner: object) -> None:
+    with suppress(AttributeError):  # it is still empty
+        slot.__delete__(owner)
 
 
 def _followed(values: Collection[Any]) -> Collection[Any]:
@@ -372,6 +388,38 @@ def model_preserved(model: ModelIndex) -> Iterator[SavedReachable]:
     finally:
         restore_all([*parts, buffers])
         model.reshard()
+
+
+@contextmanager
+def locks_released() -> Iterator[None]:
+    """Release the locks that a block leaves held by ending early, between ``x.acquire()`` and ``x.release()``.
+
+    The live step never ends there, so its code has no need of ``finally``. But the next step would wait for ever.
+    """
+    try:
+        yield
+    except BaseException as error:
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if {"acquire", "release"} <= set(frame.f_code.co_names):
+                with suppress(Exception):  # there is no source, or the code has released the lock in another way
+                    for release in _skipped_releases(frame.f_code, line):
+                        eval(release, frame.f_globals, frame.f_locals)
+        raise
+
+
+def _skipped_releases(code: CodeType, line: int) -> Iterator[str]:
+    """Yield each statement ``x.release()`` that follows a line, in a block where ``x.acquire()`` has preceded it."""
+    for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
+        for block in (getattr(node, name, None) for name in ("body", "orelse")):
+            if not isinstance(block, list) or not block or block[0].lineno < code.co_firstlineno:
+                continue
+            ahead = {ast.unparse(statement) for statement in block if statement.lineno > line}
+            is_held = {}
+            for statement in block:
+                lock, _, call = ast.unparse(statement).rpartition(".")
+                if statement.end_lineno < line and call in ("acquire()", "release()"):
+                    is_held[lock] = call == "acquire()"
+            yield from (f"{lock}.release()" for lock in is_held if is_held[lock] and f"{lock}.release()" in ahead)
 
 
 class SavedParameters:

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from lightning_nanguard._diagnosis.findings import (
     CompiledFinding,
     Diagnosis,
@@ -36,9 +34,7 @@ _NOT_COMPUTED = {
     "kernel": "written by a kernel outside torch's own ops",
 }
 _SHOWN_SAMPLES = 5
-_LARGEST_NUMBERS = [torch.finfo(dtype).max for dtype in (torch.half, torch.bfloat16, torch.float, torch.double)]
-_RANDOM_OPS = ("rand", "normal", "uniform", "bernoulli", "exponential")
-_SHOWN_BATCH = 256
+_SHOWN_BATCH = 64
 _EVENTS = {
     "underflow": ", where it underflowed",
     "cancellation": ", where two nearly equal values cancelled",
@@ -69,7 +65,7 @@ _ROWS = {
     RowBasis.TOO_MANY_PROBES: "unknown; too many rows take part for the search to end in time",
     RowBasis.NO_SINGLE_ROW: "no single row sets it off; it takes several, or the whole batch",
     RowBasis.EVERY_ROW: "none in particular; it fails with other rows too",
-    RowBasis.HEALTHY_ROWS_TOO: "none; healthy rows fail alike",
+    RowBasis.HEALTHY_ROWS_TOO: "none in particular; it fails with the rows of a good batch too",
     RowBasis.DEPENDS_ON_DRAW: "it depends on a random draw and not on the data",
 }
 
@@ -244,7 +240,7 @@ def _cause(diagnosis: Diagnosis) -> Iterator[Line]:
         alike = f", one of {trail.alike} alike" if trail.alike > 1 and len(ends) == 1 else ""
         values = " and ".join(f"{name} = {end.value:.4g}" for name, end in zip(ends, trail.ends, strict=True))
         sentences.append(f"{subject} goes back to {values}{alike}.")
-    elif trail.site is not None and trail.site.op.startswith(_RANDOM_OPS):
+    elif trail.is_random_draw:
         sentences.append("That is a random draw.")
     elif sentences and trail.names:
         sentences.append(f"That depends on {' and '.join(trail.names)}.")
@@ -278,9 +274,7 @@ def _factor(factor: Factor) -> str:
     result = ""
     if factor.argument is not None:
         source = f" of {factor.tensor}" if factor.tensor else ""
-        # An infinite result is measured as the largest number of its dtype.
-        has_overflowed = any(math.isclose(factor.size, largest, rel_tol=1e-6) for largest in _LARGEST_NUMBERS)
-        outcome = "overflows" if has_overflowed else f"is {factor.size:.3g}"
+        outcome = "overflows" if factor.has_overflowed else f"is {factor.size:.3g}"
         result = f"{site.op.strip('_')}({factor.argument:.3g}){source}, which {outcome}"
     if factor.passes > 1:
         loop = f"{factor.passes} passes through {line}, with a net gain of {factor.gain:.3g} times on each"
@@ -329,9 +323,8 @@ def _suspects(rows: Rows) -> list[Sample]:
 
 def _rows(rows: Rows) -> Iterator[Line]:
     if rows.basis is RowBasis.CONFIRMED and rows.are_failing is False:
-        rows = replace(
-            rows, basis=RowBasis.IN_INPUT
-        )  # The samples pass when fetched again, so don't call them confirmed.
+        # The samples pass when fetched again, so don't call them confirmed.
+        rows = replace(rows, basis=RowBasis.IN_INPUT)
     if rows.basis in _ROWS:
         numbers = some_of(rows.rows or (), 16)
         if rows.rows and len(rows.rows) > 4 and rows.rows == tuple(range(rows.rows[0], rows.rows[-1] + 1)):

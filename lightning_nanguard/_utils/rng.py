@@ -114,14 +114,21 @@ class RandomState:
         return pickle.dumps((plain, self.python, self.numpy and _numpy_position(self.numpy)))
 
     def diverge(self) -> None:
-        """Advance every generator, so that the same code gets different random numbers."""
-        for device in {torch.device("cpu"), self.device}:
-            torch.rand(997, device=device)
+        """Change every generator, so that the same code gets different random numbers."""
+        _reseed(torch.default_generator)
+        if self.device.type != "cpu":
+            _reseed(DeviceGenerator(self.device))
         for generator, _ in self.generators:
-            _advance(generator)
-        _advance(random)
+            _reseed(generator)
+        _reseed(random)
         if self.numpy is not None:
-            _advance(import_module("numpy.random"))
+            _reseed(import_module("numpy.random"))
+
+    def diverged(self) -> "RandomState":
+        """Return a state that gives other random numbers than this one. It becomes the current state too."""
+        self.restore()
+        self.diverge()
+        return RandomState.capture(self.device, [generator for generator, _ in self.generators])
 
 
 @dataclass(frozen=True)
@@ -177,14 +184,17 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _advance(generator: Any) -> None:
+def _reseed(generator: Any) -> None:
+    """Seed a generator from its own next number. Merely skipping some numbers would only move a rare one."""
     if isinstance(generator, DeviceGenerator):
+        # These count their calls, so one more call changes every number. A new seed would make cuDNN's RNNs reseed.
         torch.rand(997, device=generator.device)
     elif isinstance(generator, torch.Generator):
-        torch.rand(997, generator=generator, device=generator.device)
+        generator.manual_seed(int(torch.randint(2**31, (), generator=generator, device=generator.device)))
+    elif hasattr(generator, "integers"):  # NumPy's Generator has no `seed`
+        generator.bit_generator.state = type(generator.bit_generator)(generator.integers(2**31)).state
     else:
-        for _ in range(997):
-            generator.random()
+        generator.seed(int(generator.random() * 2**31))
 
 
 def _set_device_state(device: torch.device, state: Tensor) -> None:

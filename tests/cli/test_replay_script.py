@@ -162,6 +162,13 @@ def failing_run(floor, start="", each_step="", trials=1):
     return printed_command(nanguard("run", "train.py").stderr)
 
 
+def test_checkpoint_that_the_run_wrote_and_resumes_from_is_no_change():
+    resumes = "import os; os.path.exists('last.pt') and torch.load('last.pt')"
+    each_step = "floor = 0 if step == 2 else floor; torch.save({}, 'last.pt')"
+    result = nanguard(*failing_run(floor=1, start=resumes, each_step=each_step))
+    assert (result.returncode, "nothing has changed" in result.stderr) == (2, True), result.stderr
+
+
 def test_finite_replay_shows_a_fix_only_if_something_has_changed():
     command = failing_run(floor=1, each_step="floor = 0 if step == 2 else floor")  # a global, which no bundle holds
     result = nanguard(*command)

@@ -236,6 +236,32 @@ def test_replay_ends_before_a_new_process_or_a_read_that_consumes(action):
     assert "Effect" in dict(first.notes)
 
 
+@pytest.mark.parametrize("make_lock", [threading.Lock, threading.BoundedSemaphore])
+@pytest.mark.parametrize("has_finally", [False, True])
+def test_replay_that_ends_early_leaves_no_lock_held(make_lock, has_finally):
+    lock, supply, were_free = make_lock(), queue.Queue(), []
+    for number in range(5):
+        supply.put(number)
+
+    def take(model):
+        were_free.append(lock.acquire(timeout=1))
+        lock.release()
+        if has_finally:
+            lock.acquire()
+            try:
+                supply.get()
+            finally:
+                lock.release()
+        else:
+            lock.acquire()
+            supply.get()
+            lock.release()
+
+    first, _ = train(take)
+    assert "Effect" in dict(first.notes)
+    assert were_free == [True] * 6
+
+
 def test_reply_to_a_replays_request_is_not_left_for_the_next_step():
     requests = queue.Queue()
     replies = queue.Queue()

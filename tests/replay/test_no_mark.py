@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torchmetrics import CatMetric, SumMetric
 
-from lightning_nanguard import LoopGuard, NaNGuard, diagnose
+from lightning_nanguard import LoopGuard, NaNGuard, diagnose, is_replaying
 from lightning_nanguard._replay import sandbox
 from tests.support.helpers import Net, fit, loader, make_batches
 
@@ -151,6 +151,27 @@ def test_large_dict_and_the_lists_in_it_are_restored():
     history = {key: [] for key in counts}
     assert train(action, counts=counts, history=history).culprit.rows == (3,)
     assert (counts[7], len(counts), history[7]) == (3, 20_003, [1] * 3)
+
+
+def test_empty_slots_and_cells_are_empty_again():
+    class Lazy:
+        __slots__ = ("value",)
+
+    def fill():
+        nonlocal cell
+        cell = 1
+
+    def action(model):
+        if is_replaying():
+            model.lazy.value = 1
+            model.fill()
+
+    cell = None
+    del cell
+    assert train(action, lazy=(lazy := Lazy()), fill=fill).culprit.op == "sqrt"
+    assert not hasattr(lazy, "value")
+    with pytest.raises(ValueError, match="empty"):
+        fill.__closure__[0].cell_contents  # noqa: B018
 
 
 def test_python_calls_of_a_diagnosis_do_not_grow_with_a_dict():

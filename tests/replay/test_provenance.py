@@ -274,7 +274,7 @@ def test_model_is_not_blamed_for_a_row_that_the_loss_takes_from_elsewhere():
     current = []
     culprit = guarded(lambda _: (current[-1].log() * weight).sum(), weight, (current.append(b) or b for b in batches))
     assert culprit.rows is None
-    assert dict(culprit.evidence)["Rows"] == "none; healthy rows fail alike"
+    assert dict(culprit.evidence)["Rows"] == "none in particular; it fails with the rows of a good batch too"
 
 
 def test_first_nan_label_is_not_blamed_for_an_infinite_loss():

@@ -245,6 +245,8 @@ class Trail:
     value: float = math.nan
     site: Site | None = None
     """The op that first gave the symptom, unless it was there before the step."""
+    is_random_draw: bool = False
+    """Whether that op draws random numbers."""
     event: Event | None = None
     """How that op gave it."""
     operands: tuple[float, ...] = ()
@@ -349,6 +351,9 @@ def follow_back(tape: Tape) -> Trail | None:
 def _note_first_symptom(trail: Trail, entry: Entry, index: Index, feeds: list[Feed], event: Event | None) -> None:
     """Record the op that gave the symptom although none of its operands had it."""
     trail.site = entry.site
+    trail.is_random_draw = (
+        entry.call is not None and entry.call.info.is_random and "is_layer" not in entry.call.info.facts
+    )
     trail.event = event
     trail.operands = ()
     if entry.call is not None and entry.call.info.is_pointwise and entry.site.phase == "forward":

@@ -53,6 +53,12 @@ class Factor(NamedTuple):
     gain: float = 1.0
     """The net factor by which it grew from one pass to the next, as a geometric mean."""
 
+    @property
+    def has_overflowed(self) -> bool:
+        """Whether the result was infinite, which is measured as the largest number of its dtype."""
+        dtypes = (torch.half, torch.bfloat16, torch.float, torch.double)
+        return any(math.isclose(self.size, torch.finfo(dtype).max, rel_tol=1e-6) for dtype in dtypes)
+
 
 @dataclass
 class Magnitude:

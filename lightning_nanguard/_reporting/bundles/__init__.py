@@ -14,8 +14,11 @@ FORMAT = "lightning-nanguard bundle"
 FORMAT_VERSION = 4
 """Version 3 may have fingerprints in the place of buffers, and its names lack the prefix of ``nn.DataParallel``. It
 adds a watched loop's calls, a sharded model's fingerprint and policy, the level of a spike, and the fields of a
-batch of an unknown class. Version 4 adds ``launch``, which describes the process of the run."""
-_DEFAULTS = {"fingerprints": {}, "ranks": 1, "sharding": None, "spike": None, "needs_example": False, "launch": None}
+batch of an unknown class. Version 4 adds ``launch``, which describes the process of the run, and ``draws``, the
+random ops of a step that a random draw set off."""
+_DEFAULTS = {"fingerprints": {}, "ranks": 1, "needs_example": False} | dict.fromkeys(
+    ("sharding", "spike", "launch", "draws")
+)
 """The values of the keys that earlier versions lack."""
 _KEYS = {"incident", "libraries", "device", "step", "window", "ends_window", "weights", "buffers", "attributes"}
 _KEYS |= {"training", "frozen", "optimized", "usual_inputs", "good_batch", "has_trained", "hparams"}

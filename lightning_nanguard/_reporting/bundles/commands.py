@@ -245,6 +245,9 @@ def describe_launch(is_first_run: bool, references: Sequence[str | None]) -> dic
     }
 
 
+_CHECKPOINTS = (".ckpt", ".pt", ".pth", ".pth.tar", ".bin", ".safetensors", ".distcp", "trainer_state.json")
+
+
 def is_unchanged(
     bundle: Mapping[str, Any], command: Sequence[str] | None, references: Sequence[str | None], files: Iterable[str]
 ) -> bool:
@@ -268,7 +271,9 @@ def is_unchanged(
         return False
     paths = {*files, *map(_file_of, list(sys.modules.values()))}
     own = os.path.realpath(bundle["incident"].bundle)
-    return not any(_is_newer(path, launch["started"]) for path in paths if path and not path.startswith(own))
+    # The run writes checkpoints itself, and the bundle's weights replace any that the script loads.
+    sources = [path for path in paths if path and not path.startswith(own) and not path.endswith(_CHECKPOINTS)]
+    return not any(_is_newer(path, launch["started"]) for path in sources)
 
 
 def _digest(salt: str, words: Iterable[str]) -> str:

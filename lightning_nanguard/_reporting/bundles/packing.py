@@ -236,7 +236,7 @@ def differences(bundle: dict[str, Any], model: ModelIndex) -> Iterator[str]:
     if bundle["libraries"]["torch"].partition("+")[0] != torch.__version__.partition("+")[0]:
         yield f"it was saved with torch {bundle['libraries']['torch']}, and this is {torch.__version__}"
     if len(bundle["step"].get("calls", ())) > 1:
-        yield "each of the model's calls gets the inputs that it had in the run, whatever an earlier one returns now"
+        yield "the step makes several calls of the model, and each gets its saved inputs, not an earlier output"
     if _outsiders(bundle, model):
         yield "the optimizer had tensors outside the model, whose values are not saved"
 

@@ -4,9 +4,10 @@ import struct
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 
-from lightning_nanguard import NaNGuard, replay
+from lightning_nanguard import NaNGuard, diagnose, replay
 from lightning_nanguard._cli import main
 from tests.support.helpers import NAN, Net, fit, make_batches
 
@@ -93,3 +94,51 @@ def test_part_of_the_batch_that_could_not_be_stored():
     with pytest.raises(ValueError, match="part of the batch"):
         replay(bundle, Optional())
     assert replay(bundle, Net()) is None
+
+
+class Noisy(Net):
+    """Takes the log of noise that is negative once in 30 steps."""
+
+    def __init__(self, edit=lambda noise: noise, offset=1 / 240, draws_first=False):
+        super().__init__()
+        self.edit, self.offset, self.draws_first = edit, offset, draws_first
+
+    def training_step(self, batch, batch_idx):
+        if self.draws_first:
+            torch.rand(100)
+        return self.loss(batch) + 0 * self.edit(torch.rand(8) - self.offset).log().sum()
+
+
+@pytest.fixture
+def noisy_bundle():
+    fit(Noisy(), make_batches(200), guard := NaNGuard(action="stop"))
+    assert "random draw" in str(guard.incidents[0])
+    return guard.incidents[0].bundle
+
+
+def test_fix_of_a_failure_by_a_random_draw_is_confirmed(noisy_bundle):
+    assert replay(noisy_bundle, Noisy()).culprit.op == "log"
+    assert replay(noisy_bundle, Noisy(torch.abs)) is None
+
+
+def test_edit_that_only_moves_the_draws_still_fails(noisy_bundle):
+    incident = replay(noisy_bundle, Noisy(draws_first=True))
+    assert incident.culprit.op == "log"
+    assert "fails with another" in " ".join(str(incident).split())
+
+
+def test_finite_step_with_other_draws_proves_nothing(noisy_bundle):
+    with pytest.raises(ValueError, match="draws other numbers"):
+        replay(noisy_bundle, Noisy(offset=1e-9, draws_first=True))
+
+
+def test_one_rare_number_among_many_is_blamed_on_the_draw():
+    torch.manual_seed(0)
+    rare = torch.rand(100_000)[-1]
+
+    def loss(batch):
+        return (weight * (torch.rand(100_000) - rare).abs().log()).mean()
+
+    weight = nn.Parameter(torch.ones(()))
+    torch.manual_seed(0)
+    assert "A random draw sets it off" in str(diagnose(weight, loss, torch.ones(2)))
