@@ -62,6 +62,12 @@ def fault_at_scale_one(replayer: Replayer) -> int | None:
     return None
 
 
+def first_failing_batch(replayer: Replayer) -> int:
+    """Return the first micro-batch before the suspect that fails in a replay of its own, or else the suspect."""
+    suspect = replayer.recorded.index
+    return next((index for index in range(suspect) if replayer.run(ReplayConfig(index=index)).failed), suspect)
+
+
 def blame_error(replayer: Replayer, failed: ReplayResult) -> ReplayResult | None:
     """Return ``failed`` with the origin of its error added, or ``None`` if no non-finite value is the cause.
 

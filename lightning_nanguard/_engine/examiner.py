@@ -14,6 +14,7 @@ from lightning_nanguard._diagnosis.drift import DriftFinder
 from lightning_nanguard._diagnosis.experiments import (
     diagnose_update,
     fault_at_scale_one,
+    first_failing_batch,
     reproduce_error,
     window_loss,
     with_finite_parameters,
@@ -229,6 +230,7 @@ class Examiner:
 
     def diagnose_step(self, case: Case, update: Update, run_up: Callable[[], RunUp]) -> Case | None:
         """Return a bad step's case with its diagnosis."""
+        case = self._with_batch_located(case, update)
         failure = case.failure
         assert failure is not None
         replayer = self.replayer(update, failure.index)
@@ -261,6 +263,17 @@ class Examiner:
 
     def is_diverging(self) -> bool:
         return any(history.points_to_lr() for history in self.run.guard_state.histories.values())
+
+    def _with_batch_located(self, case: Case, update: Update) -> Case:
+        """Find the batch behind bad gradients by replay, where sharding may have hidden those of earlier batches."""
+        failure = case.failure
+        assert failure is not None
+        may_be_hidden = self.context.model.is_sharded or self.context.zero is not None
+        is_at_last_batch = failure.check == "gradient" and failure.index == len(update.window) - 1 > 0
+        if not (may_be_hidden and is_at_last_batch and self.may_replay) or case.nonfinite_state is not None:
+            return case
+        index = first_failing_batch(self.replayer(update, failure.index))
+        return replace(case, failure=replace(failure, index=index), position=update.window[index].position)
 
     def _diagnose_spike(self, case: Case, update: Update, replayer: Replayer, run_up: RunUp) -> Case:
         assert case.failure is not None and case.failure.symptom.spike is not None and update.stats is not None

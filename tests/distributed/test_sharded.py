@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_nanguard import NaNGuard
+from lightning_nanguard import LoopGuard, NaNGuard
 from lightning_nanguard._cli import main
 from lightning_nanguard._integrations.lightning.context import TrainingStep
 from lightning_nanguard._replay.replay import ReplayConfig
@@ -83,6 +83,31 @@ def rank_aborts_replays(rank, setup):
 @pytest.mark.parametrize("setup", ["fsdp", "fsdp2"])
 def test_replays_that_end_at_a_random_op_leave_no_mark(setup):
     on_two_ranks(rank_aborts_replays, setup)
+
+
+def rank_accumulates_without_synchronizing(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    model = Net(norm=nn.LayerNorm)
+    fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    guard = LoopGuard(model, optimizer)
+    for index, batch in enumerate(make_batches(9, [4] * rank, "backward", seed=rank)):
+        is_last = index % 3 == 2
+        model.set_requires_gradient_sync(is_last)
+        if guard.backward(model.loss, batch, accumulate=not is_last).ok:
+            optimizer.step()
+        if is_last:
+            optimizer.zero_grad()
+    (incident,) = guard.incidents
+    if "replays no step" not in Path("error-0.txt").read_text():
+        culprit = incident.culprit
+        assert (incident.batch_idx, culprit.op, culprit.rank, culprit.rows) == (4, "SqrtBackward0", 1, (3,)), incident
+
+
+def test_backward_fault_is_traced_to_its_batch_while_gradients_are_not_synchronized():
+    on_two_ranks(rank_accumulates_without_synchronizing)
 
 
 class ShardedTransformers:
