@@ -43,7 +43,7 @@ class Difference(NamedTuple):
 
 
 def differences_in(
-    recorded: RecordedStep, layout: Layout | None, rows: Sequence[int], suspects: Collection[str]
+    recorded: RecordedStep, layout: Layout | None, rows: Sequence[int], suspects: Collection[str], is_one_sample: bool
 ) -> list[Difference]:
     """Return at most two differences. ``rows`` are the failing rows in ``layout``, and may be empty.
 
@@ -67,6 +67,7 @@ def differences_in(
             sentence = sentence or _about_length(path, failing, good_rows)
         else:
             sentence = _about_batch(path, tensor, others, path in suspects)
+            is_outlier = sentence is not None and is_one_sample and len(others) > 1
         if sentence is None and tensor.is_floating_point():
             sentence = _about_growth(path, tensor, first.get(_family_of(path), []))
         # Fields that share a dimension, such as tokens and their mask, would all say the same of it.
@@ -166,7 +167,7 @@ def _about_batch(path: str, tensor: Tensor, good: list[Tensor], is_suspect: bool
     low = float(values.min())
     if (tensor.is_floating_point() or is_suspect) and peak > _PEAK_RATIO * usual > 0:
         return f"{path} reaches {peak:.3g}, where the last good batches stay within {usual:.3g}."
-    is_constant = values.numel() >= _FEWEST_CONSTANT_VALUES and low == float(values.max())
+    is_constant = (is_suspect or values.numel() >= _FEWEST_CONSTANT_VALUES) and low == float(values.max())
     if is_constant and all(other.min() < other.max() for other in others):
         return f"{path} is {low:.3g} throughout, unlike in the last good batches."
     is_negative = tensor.is_floating_point() and low < 0

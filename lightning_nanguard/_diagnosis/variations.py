@@ -300,7 +300,9 @@ class Variations:
         rows = self.diagnosis.rows
         is_by_row = rows.rows and not rows.are_in_drawn_order and rows.basis is not RowBasis.BY_DRAW
         layout = self._finder.layout if is_by_row else None
-        return differences_in(self.recorded, layout, rows.rows or (), self.diagnosis.sources)
+        return differences_in(
+            self.recorded, layout, rows.rows or (), self.diagnosis.sources, is_one_sample=rows.total == 1
+        )
 
     @cached_property
     def in_float32(self) -> Answer | None:

@@ -126,6 +126,12 @@ class Stream(IterableDataset):
             yield {"x": torch.full((3,), -1.0 if index == 13 else 1.0), "id": index}
 
 
+def test_sample_that_is_a_batch_by_itself_is_compared_with_the_good_batches():
+    data = Made(lambda index: torch.zeros(3) if index == 9 else torch.arange(3.0) + index)
+    make_trainer(guard := NaNGuard()).fit(Model(lambda x: x / x.sum()), DataLoader(data, 1))
+    assert (guard.incidents[0].culprit.blame, guard.incidents[0].culprit.samples) == ("sample", (9,))
+
+
 def test_stream_with_workers_gives_the_place_and_the_id(capsys):
     incident = train(Stream(), Model(torch.sqrt), num_workers=2).incidents[0]
     assert "row 2 of batch 3 of this epoch's stream" in flat(incident)
