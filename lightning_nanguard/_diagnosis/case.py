@@ -98,6 +98,8 @@ class Result:
     """The class names of the registered objects that the rollback did not restore."""
     written_weights: tuple[str, ...] = ()
     """The weights that the user's own code changes. A skip does not undo that."""
+    has_other_optimizers: bool = False
+    """Whether the skipped step is that of one optimizer among several."""
     checkpoint: str | None = None
     """The file to resume from, if the guard has given up and there is one."""
     knows_checkpoints: bool = False

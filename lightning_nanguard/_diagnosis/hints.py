@@ -273,7 +273,8 @@ HINTS = (
     Hint(
         "spread_of_one",
         lambda b: b.forward(*_SPREADS) and not b.overflowed and b.operand(0).count <= math.prod(b.origin.shape),
-        "The unbiased spread of fewer than two values is 0/0. Pass correction=0, or treat that case apart.",
+        "The unbiased spread of fewer than two values is 0/0. With correction=0 it is 0, which is no use as a divisor. "
+        "Treat that case apart or, if it comes from a short last batch, pass drop_last=True to the DataLoader.",
     ),
     Hint(
         "ctc_too_short",

@@ -160,7 +160,8 @@ class BadStepHandler:
                 self._written_weights = tuple(
                     self._context.ranks.gather(list(run.snapshots.frozen.changed_weights()))[0]
                 )
-            case = replace(case, result=Result(written_weights=self._written_weights))
+            has_others = len(self._context.optimizers) > 1 and case.number >= 0
+            case = replace(case, result=Result(written_weights=self._written_weights, has_other_optimizers=has_others))
         elif case.remedies and case.remedies[0].outcome == "warned":
             update.savepoint.metrics.restore_nonfinite(alone=False)
         # What only a live trace has shown may lie outside what a bundle holds.

@@ -159,7 +159,7 @@ def find_journals(url: str) -> dict[str, Iterator[Incident | str]]:
         raise FileNotFoundError(f"There is nothing at {url}.")
     found = [path for path in filesystem.find(root) if path == root or _sort_key(path) is not None]
     if not found:
-        raise FileNotFoundError(f"There is no {JOURNAL} in {url}.")
+        raise FileNotFoundError(f"There is no {JOURNAL} in {url}. A guarded run writes one at its first bad step.")
 
     def read(paths: list[str]) -> Iterator[Incident | str]:
         for path in paths:

@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from lightning_nanguard._diagnosis.case import Case, Plan, Result
-from lightning_nanguard._diagnosis.findings import Diagnosis
+from lightning_nanguard._diagnosis.case import Case, Plan, Reason, Result
+from lightning_nanguard._diagnosis.findings import Diagnosis, InputFinding
 from lightning_nanguard._monitor.failure import Failure, NonFiniteState
 from lightning_nanguard._monitor.snapshots import GB, Room
 from lightning_nanguard._monitor.window import NotKept
@@ -55,7 +55,8 @@ def _action(plan: Plan, case: Case, options: Options) -> Iterator[str]:
     elif case.has_nonfinite_state:
         yield "Do not keep this model."
     else:
-        yield "The step was skipped: the optimizer made no update, and the buffers were restored."
+        optimizer = f"optimizer {case.number}" if case.result.has_other_optimizers else "the optimizer"
+        yield f"The step was skipped: {optimizer} made no update, and the buffers were restored."
         if case.result.written_weights:
             yield f"Your own code changes {some_of(case.result.written_weights, 2)}, and a skip does not undo that."
 
@@ -90,7 +91,9 @@ def _what_to_fix(case: Case) -> str:
     if case.is_still_nonfinite:
         return "The state is non-finite even after the rollback, so do not keep this model."
     if case.has_bad_data and not case.has_nonfinite_state:
-        return "The batches hold NaN or Inf. Fix that, or raise max_consecutive_skips."
+        has_skipped_too_often = case.plan is not None and case.plan.reason is Reason.TOO_MANY_SKIPS
+        alternative = ", or raise max_consecutive_skips" if has_skipped_too_often else ""
+        return f"The batches hold NaN or Inf. Fix that{alternative}."
     if case.has_only_a_bad_loss:
         return 'Fix the cause. The gradients are finite, so action="warn" would train on as without the guard.'
     return "Fix the cause."
@@ -177,7 +180,8 @@ def _notes(case: Case, options: Options | None, ranks: int) -> Iterator[text.Lin
         yield "Bundle", f"leaves out what can't be stored: {text.some_of(bundle.left_out, 2, '; ')}."
     if case.diagnosis.is_from_live_trace and options is not None and options.save_bundles:
         yield "Bundle", "none, since the fault lies outside the model's calls. Confirm a fix by training again."
-    if bundle.command and case.diagnosis.blame in ("sample", "loader"):
+    is_in_data = case.diagnosis.blame in ("sample", "loader") or isinstance(case.diagnosis.finding, InputFinding)
+    if bundle.command and is_in_data:
         yield "Bundle", "holds the batch as it was, so confirm a fix of the data or the loader by training again."
     if bundle.apply_command:
         yield text.APPLY, bundle.apply_command

@@ -281,3 +281,37 @@ def test_watch_changes_nothing(name):
     for trace in (False, True):
         watched = train(LOOPS[name], lambda *parts, trace=trace: watch(*parts, trace=trace))
         assert all(map(torch.equal, plain, watched))
+
+
+def test_evaluation_without_no_grad_does_not_leave_its_mode_to_a_replay_or_a_skip():
+    class FailsInTraining(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.log() if self.training else x)
+
+    model = FailsInTraining(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with watch(model, optimizer) as guard:
+        for value in (1.0, 1.0, -1.0, 1.0):
+            model.train()
+            optimizer.zero_grad()
+            model(torch.full((4, 2), value)).mean().backward()
+            optimizer.step()
+            assert model.training
+            model.eval()
+            model(torch.ones(4, 2))
+    (incident,) = guard.incidents
+    assert (incident.culprit.op, incident.reproduced) == ("log", True)
+
+
+def test_report_says_which_module_got_a_nan_input_and_which_optimizer_was_skipped():
+    model = nn.ModuleDict({"encoder": nn.Linear(2, 2), "decoder": nn.Linear(2, 1)})
+    optimizers = [torch.optim.SGD(part.parameters(), lr=0.01) for part in model.values()]
+    with watch(model, optimizers) as guard:
+        for value in (1.0, float("nan")):
+            model.zero_grad()
+            model.decoder(model.encoder(torch.full((4, 2), value))).mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    report = " ".join(str(guard.incidents[0]).split())
+    assert "the arguments of encoder" in report
+    assert "optimizer 0 made no update" in report

@@ -86,6 +86,8 @@ class WatchAdapter:
         self.calls: list[Call] = []
         self._call_count = 0
         self._is_in_batch = False
+        self._has_call_in_training_mode = False
+        """Whether the running batch has had such a call, which may have changed buffers."""
         self._window: list[RecordedCalls] = []
         self._stats: StepStatistics | None = None
         self._unread = UnreadBatches(context)
@@ -121,6 +123,9 @@ class WatchAdapter:
         if any(call.module is module and call.was_training != module.training for call in self.calls):
             self.calls = []  # those calls were an evaluation without no_grad
             self._call_count = 0
+            if not self._has_call_in_training_mode and not self._window:
+                self.engine.begin_forward()  # the state was saved in evaluation mode, which a replay must not get
+        self._has_call_in_training_mode |= module.training
         self._call_count += 1
         if self._call_count > MAX_CALLS:
             return None
@@ -138,12 +143,14 @@ class WatchAdapter:
         if not self._is_in_batch and self.context.ranks.size == 1 and self.context.model.buffer_slots():
             with torch.inference_mode(False):
                 self._begin_batch(is_on_all_ranks=True)
+        self._has_call_in_training_mode = True
 
     def _random_state(self) -> RandomState:
         return RandomState.capture(self.context.model.device, self.context.model.generators, self._generators)
 
     def _begin_batch(self, is_on_all_ranks: bool) -> None:
         self._loss = None
+        self._has_call_in_training_mode = False
         if self._window and not self.engine.is_in_closure and self._are_gradients_cleared():
             self._end_window_without_step(may_check=self.context.ranks.size == 1)
         if self._window and not self.engine.is_in_closure:
