@@ -239,9 +239,8 @@ class Snapshots:
         """After the first update, give up on snapshots if their real size doesn't fit."""
         if self.needs_sizing:
             self.needs_sizing = False
-            if self.context.ranks.any(
-                bool(self.frozen.review())
-            ):  # The first snapshot lacks frozen tensors that changed.
+            # The first snapshot lacks the frozen tensors that have changed.
+            if self.context.ranks.any(bool(self.frozen.review())):
                 self._drop_all()
             if self._room().capacity and not self.kept:
                 self.make_due()

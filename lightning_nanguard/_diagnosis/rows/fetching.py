@@ -121,35 +121,36 @@ def _detach_inherited_files(keep: int) -> None:
     import fcntl
 
     nowhere = os.open(os.devnull, os.O_RDWR)
-    by_inode = {}
+    by_file = {}
     for descriptor in set(map(int, os.listdir(DESCRIPTORS))) - {keep, nowhere}:
         own = nowhere
         with suppress(OSError):
             status = os.fstat(descriptor)
-            if stat.S_ISDIR(status.st_mode) or os.readlink(f"{DESCRIPTORS}/{descriptor}") == "/dev/urandom":
+            path = os.readlink(f"{DESCRIPTORS}/{descriptor}")
+            if stat.S_ISDIR(status.st_mode) or path == "/dev/urandom":
                 continue
             is_write_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
             if stat.S_ISREG(status.st_mode) and not is_write_only and descriptor > 2:
                 own = os.open(f"{DESCRIPTORS}/{descriptor}", os.O_RDONLY)
                 os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-                by_inode[status.st_ino] = descriptor
+                by_file[status.st_ino, path] = descriptor
         os.dup2(own, descriptor)
         if own not in (nowhere, descriptor):
             os.close(own)
-    _make_mappings_private(by_inode)
+    _make_mappings_private(by_file)
 
 
-def _make_mappings_private(descriptors: dict[int, int]) -> None:
+def _make_mappings_private(descriptors: dict[tuple[int, str], int]) -> None:
     """Map shared memory and memory-mapped files again as copy-on-write, since a dataset may keep its cache there."""
     libc = ctypes.CDLL(None)
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
     for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
         addresses, permissions, offset, _, inode, *path = line.split(maxsplit=5)
-        if permissions != "rw-s":
+        if permissions != "rw-s" or not path:
             continue
-        descriptor = descriptors.get(int(inode))
-        if descriptor is None and path and os.path.isfile(path[0]):
+        descriptor = descriptors.get((int(inode), path[0]))  # two file systems may use the same inode
+        if descriptor is None and os.path.isfile(path[0]):
             descriptor = os.open(path[0], os.O_RDONLY)
         if descriptor is not None:
             start, end = (int(address, 16) for address in addresses.split("-"))
