@@ -35,7 +35,7 @@ def test_planted_fault_is_named_by_layer_and_line(make, gate, phase, op, acceler
 
 def test_fine_tuning_example():
     run_python(ROOT / "examples" / "finetune_language_model.py")
-    culprit = json.loads(Path("finetuned/nanguard/incidents.jsonl").read_text())["culprit"]
+    culprit = json.loads(Path("finetuned/_nanguard/incidents.jsonl").read_text())["culprit"]
     assert culprit["samples"] == [2]
     assert "-100" in culprit["hint"]
     (alert,) = alerts_in(events_in(next(Path("finetuned").rglob("events.*")).parent))
