@@ -75,7 +75,7 @@ def lines_in_readme(report):
 def test_drift_example_gives_the_report_in_the_readme(caplog):
     runpy.run_path(str(EXAMPLES / "drift.py"), run_name="__main__")
     lines = [line for line in lines_in_readme(1) if not line.startswith("  Drift")]  # its numbers depend on rounding
-    assert [line in caplog.text for line in lines] == [True] * 3
+    assert [line in caplog.text for line in lines] == [True] * 4
 
 
 @pytest.mark.long

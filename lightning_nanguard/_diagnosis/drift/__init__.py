@@ -1,7 +1,7 @@
 """Finding what had been growing before a step failed, and which parameters drove it.
 
-``recording`` measures the ops of a replay, ``quantity`` compares two recordings, ``search`` runs the replays and judges
-them, and ``cures`` recognizes the known mechanisms.
+This module runs the replays and judges them. ``recording`` measures the ops of a replay, ``quantity`` compares two
+recordings, and ``cures`` recognizes the known mechanisms.
 """
 
 import math
@@ -279,9 +279,8 @@ class _Search:
         recorded = self.replayer.recorded
         if self.quantity.measure == "gap" or self._factor(series[0].value, latest.value) < OUTLIER:
             return False
-        if _is_warming_up(
-            recorded
-        ):  # a run whose learning rate is nearly too high swings for a while before it diverges
+        # A run whose learning rate is nearly too high swings for a while before it diverges.
+        if _is_warming_up(recorded):
             return False
         # Every run moves far from its initial values, so the first steps don't count.
         settled = next((point for point in series if point.step >= EARLY_STEPS), latest)
@@ -326,7 +325,8 @@ class _Search:
             swapped = f"With only {_layer_list(list(drivers))} put back to step {self.oldest_step}"
             lines.append(("Tested", f"{swapped}, that value is {_number(value)}."))
         because = f"{cause}, and the step is finite with the weights of step {self.oldest_step}"
-        cure = cure_for(self.quantity, self.comparison, self.replayer.recorded)
+        is_undone = self._undone(value, series) >= _ENOUGH_UNDONE
+        cure = cure_for(self.quantity, self.comparison, self.replayer.recorded, names if is_undone else ())
         limit = self._limit(series[-1].value, dtype)
         drift = Drift(tuple((step, value) for step, value in series), limit, tuple(lines), cure)
         ruling = Ruling("weights", because)

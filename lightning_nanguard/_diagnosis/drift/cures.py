@@ -3,7 +3,7 @@
 A label that is merely likely misleads more often than it helps, so most drifts match none of these.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import torch
@@ -16,10 +16,19 @@ _PRODUCTS = ("bmm", "baddbmm", "mm")
 _SOFTMAX = ("softmax", "safe_softmax")
 _LOGS = ("log", "log2", "log10", "log1p", "xlogy")
 _MIN_RECURRENCE = 8
+_BOUND_IT = (
+    "The usual cure is to bound it, for example with a clamp after each update. Also check why the loss rewards that "
+    "direction."
+)
 
 
-def cure_for(quantity: Quantity, comparison: Comparison, recorded: RecordedStep) -> str:
-    """Return the usual cure for the first mechanism that matches, or an empty string."""
+def cure_for(quantity: Quantity, comparison: Comparison, recorded: RecordedStep, drivers: Sequence[str]) -> str:
+    """Return the usual cure for the first mechanism that matches, or an empty string.
+
+    ``drivers`` are the parameters whose old values undo nearly all of the drift, if there are any.
+    """
+    if len(drivers) == 1 and recorded.model.parameters[drivers[0]].numel() == 1:
+        return f"Training keeps moving {drivers[0]}. {_BOUND_IT}"
     cures = (mechanism(quantity, comparison, recorded) for mechanism in _MECHANISMS)
     return next(filter(None, cures), "")
 
@@ -31,10 +40,7 @@ def _learned_scale(quantity: Quantity, comparison: Comparison, recorded: Recorde
     name = operand.weights[0]
     if sum(size > 1 for size in recorded.model.parameters[name].shape) > 1:
         return None
-    return (
-        f"This value depends on {name} alone, and training keeps moving it. The usual cure is to bound it, for "
-        "example with a clamp after each update. Also check why the loss rewards that direction."
-    )
+    return f"This value depends on {name} alone, and training keeps moving it. {_BOUND_IT}"
 
 
 def _attention_logits(quantity: Quantity, comparison: Comparison, recorded: RecordedStep) -> str | None:
