@@ -327,9 +327,8 @@ def _with_other_draws(recorded: RecordedStep, contents: dict[str, Any], debug: b
             micro.rng = micro.rng.diverged()
         tried += 1
         if replayer.run(ReplayConfig()).failed and (case := _examine(recorded, debug)):
-            return replace(
-                case, differences=("the step is finite with the run's random state, and fails with another",)
-            )
+            note = "the step is finite with the run's random state, and fails with another"
+            return replace(case, differences=(note,))
     saved = tuple(contents["draws"])
     if result.draws[: len(saved)] != saved or contents["device"] != recorded.model.device.type:
         raise BundleError(

@@ -298,6 +298,8 @@ class LoopGuard(Guard):
     def verify(self) -> Incident | None:
         """Make sure that the weights, buffers and optimizer state are finite. Call it when training ends.
 
+        With several ranks, also call it on all of them before one saves.
+
         If the state from before a rollback is better, and the run has not caught up with it, the model returns to that
         state. This also prints a summary, if there have been any incidents since the last summary.
 

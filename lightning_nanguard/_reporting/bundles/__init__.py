@@ -16,9 +16,15 @@ FORMAT_VERSION = 4
 adds a watched loop's calls, a sharded model's fingerprint and policy, the level of a spike, and the fields of a
 batch of an unknown class. Version 4 adds ``launch``, which describes the process of the run, and ``draws``, the
 random ops of a step that a random draw set off."""
-_DEFAULTS = {"fingerprints": {}, "ranks": 1, "needs_example": False} | dict.fromkeys(
-    ("sharding", "spike", "launch", "draws")
-)
+_DEFAULTS = {
+    "fingerprints": {},
+    "ranks": 1,
+    "sharding": None,
+    "spike": None,
+    "needs_example": False,
+    "launch": None,
+    "draws": None,
+}
 """The values of the keys that earlier versions lack."""
 _KEYS = {"incident", "libraries", "device", "step", "window", "ends_window", "weights", "buffers", "attributes"}
 _KEYS |= {"training", "frozen", "optimized", "usual_inputs", "good_batch", "has_trained", "hparams"}
