@@ -30,6 +30,17 @@ from tests.support.helpers import NAN, At, ManualNet, Net, ema, fit, loader, mak
 aten = torch.ops.aten
 
 
+def test_compiler_is_seen_to_run():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(compat.is_compiler_running())
+        return graph
+
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert (seen, compat.is_compiler_running()) == ([True], False)
+
+
 def test_foreach_and_grouping():
     a, b, c = torch.ones(4), torch.ones(1, dtype=torch.half), torch.zeros(4)
     groups = {dtype: indices for dtype, _, indices in compat.group_by_device_and_dtype([a, b, c])}

@@ -17,6 +17,7 @@ from lightning_nanguard._utils.patching import do_nothing
 from lightning_nanguard._utils.tensors import nonfinite_kind
 from lightning_nanguard._utils.torch_internals import (
     force_eager,
+    is_compiler_running,
     modes_across_inference,
     outermost_mode,
     subclassing_under_modes,
@@ -41,7 +42,8 @@ class _LiveMode(ReplayMode):
         results: list[Any] = []
         self.results = results
         try:
-            if self.error is None and not self.is_stopped:
+            # Before torch 2.6 the compiler can't be held back during a trace, and reading a value would break it.
+            if self.error is None and not self.is_stopped and not is_compiler_running():
                 return super().__torch_dispatch__(op, types, args, kwargs)
         except Exception as error:
             results = results or [op(*args, **(kwargs or {}))]  # an error of the op itself is raised again here

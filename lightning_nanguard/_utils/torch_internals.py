@@ -175,6 +175,11 @@ def force_eager() -> Iterator[None]:
             _eager_stance.close()
 
 
+def is_compiler_running() -> bool:
+    """Return whether ``torch.compile`` is compiling on this thread. It then runs ops on tensors without values."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def is_compiled(modules: Sequence[nn.Module]) -> bool:
     """Return whether ``torch.compile`` has been applied to any of these modules, in any of its forms."""
     return any(

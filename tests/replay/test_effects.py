@@ -498,6 +498,7 @@ def rank_has_an_effect(rank, kind):
         output = model(batch)
         if kind == "exchange":
             with dist._coalescing_manager():  # as batch_isend_irecv does on NCCL
+                dist.all_reduce(torch.ones(1))  # torch 2.4 fails if there is nothing to coalesce
                 works = [dist.isend(output.detach(), 1 - rank), dist.irecv(torch.empty_like(output), 1 - rank)]
             for work in works:
                 work.wait()
