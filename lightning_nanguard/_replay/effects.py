@@ -270,13 +270,14 @@ class EffectMonitor:
         """Watch the code in a block, and mute its logging."""
         _install_audit_hook()
         with ExitStack() as stack:
+            # This comes first and ends last, since a collection can start while the patches are made or undone.
+            gc.callbacks.append(self._on_collection)
+            stack.callback(gc.callbacks.remove, self._on_collection)
             self._watch_resources(stack)
             self._wrap_functions(stack)
             stack.callback(self._compare_counters, _write_counts())
             _monitors.append(self)
             stack.callback(_monitors.remove, self)
-            gc.callbacks.append(self._on_collection)
-            stack.callback(gc.callbacks.remove, self._on_collection)
             yield
 
     def _on_collection(self, phase: str, info: dict[str, int]) -> None:

@@ -550,3 +550,29 @@ def test_finalizer_that_the_garbage_collector_runs_in_a_replay_is_no_effect():
     fit(Collecting(), make_batches(3, [1], "forward"), guard := NaNGuard())
     assert (done.qsize(), guard.incidents[0].culprit.rows) == (1, (3,))
     assert "Effect" not in dict(guard.incidents[0].notes)
+
+
+def test_finalizer_is_no_effect_whenever_the_garbage_collector_runs():
+    done = queue.Queue()
+
+    class Finalized:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            done.put("closed")
+
+    def leave_garbage(phase, info):
+        if phase == "stop" and is_replaying():
+            Finalized()
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(leave_garbage)
+    gc.set_threshold(20)
+    try:
+        first, _ = train(id)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(leave_garbage)
+    assert not done.empty()
+    assert "Effect" not in dict(first.notes)
