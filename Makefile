@@ -99,7 +99,7 @@ packages: $(VENV)/.nanguard-with-test
 # The README's picture, from a real TensorBoard. It needs Chromium and its driver on PATH.
 DEMO_FOLDER ?= /tmp/demo
 screenshot: $(VENV)/.nanguard-with-demo $(VENV)/.nanguard-with-screenshot
-	"$(BIN)/python" docs/screenshot.py "$(DEMO_FOLDER)"
+	PATH="$(BIN):$$PATH" "$(BIN)/python" docs/screenshot.py "$(DEMO_FOLDER)"
 
 # The oldest supported versions. An environment that already has that torch saves the download: OLDEST=/path/to/it
 OLDEST ?= .venv-oldest

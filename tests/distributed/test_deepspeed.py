@@ -156,6 +156,8 @@ def rank_drops_under_accelerate(rank, stage):
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_skip_and_rollback_under_accelerate(stage):
+    if stage == 3 and Version(version("deepspeed")) < Version("0.17"):
+        pytest.skip("on a CPU, one in four runs of this release gives other weights, also without the guard")
     on_two_ranks(rank_drops_under_accelerate, stage, timeout=280)
 
 
