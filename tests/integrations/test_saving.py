@@ -86,6 +86,15 @@ def test_save_after_a_ruinous_update_holds_the_last_snapshot(kind, save):
     assert_identical(dict(state), {name: expected[name] for name in state})
 
 
+def test_optimizers_state_is_checked_when_it_is_read(kind):
+    run = Training(kind).run(RUINING_STEP - 1)
+    run.optimizer.state[run.net.head.weight]["momentum_buffer"].fill_(INF)
+    checkpoint = saved([run.net.state_dict(), run.optimizer.state_dict()])
+    run.guard.close()
+    expected = Training(None).run(3)
+    assert_identical(checkpoint, [expected.net.state_dict(), expected.optimizer.state_dict()])
+
+
 def test_without_a_snapshot_the_save_raises_and_the_state_can_then_be_inspected(kind):
     run = Training(kind, action="skip").run(RUINING_STEP)
     with pytest.raises(NonFiniteError):

@@ -17,7 +17,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_nanguard._engine.session import Session
-from lightning_nanguard._monitor.state_check import find_own_nonfinite_state
 from lightning_nanguard._replay.sandbox import is_replaying
 from lightning_nanguard._utils.batches import tensors_in
 from lightning_nanguard._utils.model import parameters_of
@@ -48,6 +47,8 @@ class SaveCheck:
         self._patches = ExitStack()
         self._is_in_call = False
         self._checked_version: tuple[int, int] | None = None
+        self._has_checked_optimizers = False
+        """Their state is checked only if it is read, since some loops read the model's after every step."""
         self._is_nonfinite = False
         """Whether the checked state is non-finite, and has to stay so until the ranks roll back together."""
 
@@ -82,8 +83,9 @@ class SaveCheck:
         read = partial(original, owner, *args, **kwargs)
         self._is_in_call = True
         try:
-            if self._version() != self._checked_version:
-                self._between_steps(self._check)
+            is_optimizer = isinstance(owner, Optimizer)
+            if self._version() != self._checked_version or (is_optimizer and not self._has_checked_optimizers):
+                self._between_steps(partial(self._check, is_optimizer))
             return self._read_finite_copy(read) if self._is_nonfinite else read()
         finally:
             self._is_in_call = False
@@ -108,12 +110,14 @@ class SaveCheck:
 
     def _accept(self) -> None:
         self._checked_version = self._version()
+        self._has_checked_optimizers = True
         self._is_nonfinite = False
 
-    def _check(self) -> None:
+    def _check(self, with_optimizers: bool) -> None:
         found = None
         with self._run.reporter.catching_errors("check the state before a save"):
-            found = find_own_nonfinite_state(self._context, self._run.recorder.state_check, lrs=False)
+            self._context.model.refresh()
+            found = self._run.recorder.state_check.find(self._context.optimizers if with_optimizers else ())
         # The user may have masked some weights with -inf after training.
         is_nonfinite = found is not None and found.kind != "-Inf"
         if self._is_only_process:
@@ -121,6 +125,7 @@ class SaveCheck:
                 self._engine.before_checkpoint(is_last=True)
             self._engine.return_to_best_state()
         self._accept()
+        self._has_checked_optimizers = with_optimizers
         self._is_nonfinite = is_nonfinite and not self._is_only_process
 
     def _read_finite_copy(self, read: Work) -> Any:
